@@ -1,0 +1,42 @@
+# The stand-in GPU of scripts/fake-cuda.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+# It has the driver's file name, so that PyTorch's dlopen of the driver finds it too.
+add_library(fake_cuda_runtime SHARED card.cpp driver.cpp runtime.cpp)
+set_target_properties(fake_cuda_runtime PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default)
+target_include_directories(fake_cuda_runtime SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+
+add_library(fake_cuda_kernels OBJECT kernels.cpp)
+target_include_directories(fake_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/kernels/include)
+target_link_libraries(fake_cuda_kernels PUBLIC fake_cuda_runtime tierflow::cpu_adam)
+
+# tierflow links CUDA statically, where preloading cannot reach. So a program gets a twin in this
+# folder: the same objects, linked with the stand-in ahead of the real kernels and runtime.
+function(fake_cuda_twin original)
+  if(NOT TARGET ${original})
+    return()
+  endif()
+  set(twin fake_cuda_${original})
+  get_target_property(type ${original} TYPE)
+  if(type STREQUAL "MODULE_LIBRARY")
+    add_library(${twin} MODULE $<TARGET_OBJECTS:${original}>)
+    get_target_property(suffix ${original} SUFFIX)
+    set_target_properties(${twin} PROPERTIES PREFIX "" SUFFIX ${suffix})
+  else()
+    add_executable(${twin} $<TARGET_OBJECTS:${original}>)
+  endif()
+  set_target_properties(${twin} PROPERTIES OUTPUT_NAME ${original})
+  get_target_property(libraries ${original} LINK_LIBRARIES)
+  target_link_libraries(${twin} PRIVATE fake_cuda_kernels fake_cuda_runtime ${libraries})
+  target_link_options(${twin} PRIVATE $<TARGET_PROPERTY:${original},LINK_OPTIONS>)
+endfunction()
+
+fake_cuda_twin(_core)
+fake_cuda_twin(core_test)
+
+if(TARGET fake_cuda_core_test)
+  include(GoogleTest)
+  gtest_discover_tests(fake_cuda_core_test TEST_PREFIX stand-in/ TEST_FILTER *cuda*:*Cuda*
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endif()
