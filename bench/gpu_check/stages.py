@@ -56,7 +56,13 @@ def nccl(run: Run) -> None:
 
 
 def python_tests(run: Run) -> None:
-    options = ["-q", "--tb=short", "--ignore=tests/python/test_properties.py", "-k", run.device]
+    options = [
+        "-q",
+        "--tb=short",
+        "--ignore=tests/python/runtime/test_properties.py",
+        "-k",
+        run.device,
+    ]
     output = run.command(sys.executable, "-m", "pytest", *options)
     run.figures["pytest"] = output.splitlines()[-1]
 

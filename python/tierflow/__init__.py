@@ -3,11 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tierflow._building import init
 from tierflow._checkpoint.export import export
 from tierflow._checkpoint.load import load
 from tierflow._checkpoint.save import save
-from tierflow._config import Config
+from tierflow._config.settings import Config
 from tierflow._core import (
     CapacityError,
     CheckpointError,
@@ -18,11 +17,13 @@ from tierflow._core import (
     RankError,
     UsageError,
 )
-from tierflow._materialize import materialize
-from tierflow._model import close, offload, stats, synchronize, unwrap
-from tierflow._optim import SGD, Adam, AdamW
-from tierflow._pretrained import from_pretrained
-from tierflow._saving import Saving
+from tierflow._integrations import table as _table  # noqa: F401  Importing it declares its rows.
+from tierflow._integrations.pretrained import from_pretrained
+from tierflow._offload.building import init
+from tierflow._offload.model import close, offload, stats, synchronize, unwrap
+from tierflow._optim.optimizers import SGD, Adam, AdamW
+from tierflow._params.materialize import materialize
+from tierflow._runtime.saving import Saving
 from tierflow._stats import Stats
 
 __all__ = [

@@ -5,7 +5,7 @@ from typing import Any, overload
 
 import torch
 
-from tierflow._transport import Transport
+from tierflow._runtime.transport import Transport
 
 # An address and a size in bytes.
 _Buffer = tuple[int, int]

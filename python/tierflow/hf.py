@@ -10,11 +10,11 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from tierflow._checkpoint.load import load
 from tierflow._checkpoint.save import save
-from tierflow._config import Config
+from tierflow._config.settings import Config
 from tierflow._core import CheckpointError, ConfigError, UsageError
-from tierflow._members import members_of
-from tierflow._model import offload
-from tierflow._optim import Offloaded, take_over
+from tierflow._offload.members import members_of
+from tierflow._offload.model import offload
+from tierflow._optim.optimizers import Offloaded, take_over
 
 __all__ = ["Trainer"]
 

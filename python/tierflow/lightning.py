@@ -13,18 +13,18 @@ from lightning.pytorch.plugins import HalfPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from tierflow._building import init
 from tierflow._checkpoint.load import load
 from tierflow._checkpoint.save import save
+from tierflow._checkpoint.scratch import file_backed, read_along
 from tierflow._checkpoint.stored import bare_optimizer
-from tierflow._config import Config
+from tierflow._config.settings import Config
 from tierflow._core import CheckpointError, ConfigError, UsageError
-from tierflow._foreign import packed_in
-from tierflow._members import members_of, settle
-from tierflow._model import offload
-from tierflow._optim import take_over
-from tierflow._ranks import serve_others
-from tierflow._scratch import file_backed, read_along
+from tierflow._offload.building import init
+from tierflow._offload.members import members_of, settle
+from tierflow._offload.model import offload
+from tierflow._offload.ranks import serve_others
+from tierflow._optim.optimizers import take_over
+from tierflow._params.foreign import packed_in
 
 __all__ = ["Strategy"]
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 
-from tierflow import _hugging_face
-from tierflow._checkpoint.stored import TYPES, Path, Stored, master_of, rounded, uncompiled
-from tierflow._config import parse_dtype
+from tierflow._checkpoint import hugging_face
+from tierflow._checkpoint.stored import TYPES, Path, Stored, rounded
+from tierflow._config.settings import parse_dtype
 from tierflow._core import CheckpointError
-from tierflow._materialize import push
-from tierflow._members import members_of
-from tierflow._parameters import record_of
-from tierflow._ranks import on_first_rank
-from tierflow._sources import CPU
+from tierflow._offload.members import members_of
+from tierflow._params.materialize import push
+from tierflow._params.parameters import record_of
+from tierflow._runtime.sources import CPU
+from tierflow._torch import uncompiled, uncompiled_name
 
 SHARD_BYTES = 512 << 20
 
@@ -49,7 +49,7 @@ def export(
         for parameter in members[0].session.parameters():
             if record := record_of(parameter):
                 push(parameter, record)
-    on_first_rank(members[0].session, lambda: export_alone(source, folder, dtype))
+    members[0].session.ranks.on_first(lambda: export_alone(source, folder, dtype))
 
 
 def export_alone(
@@ -92,10 +92,10 @@ def _of_model(model: torch.nn.Module, dtype: torch.dtype | None) -> _Source:
         tensor, layout = tensors[key], layouts[key]
         if layout.dtype != tensor.dtype and (record := record_of(tensor)):
             push(tensor, record)
-            tensor = master_of(record)
+            tensor = record.master()
         return torch.empty_like(layout, device=CPU).copy_(tensor)
 
-    description = _hugging_face.describe(model)
+    description = hugging_face.describe(model)
     return _Source(layouts, read, model if description else None, description)
 
 
@@ -115,7 +115,7 @@ def _of_checkpoint(path: Path, dtype: torch.dtype | None) -> _Source:
                 layout = stored.layout(keys[key])
                 layouts[key] = layout.to(dtype or own) if own else layout
         description = stored.description["transformers"]
-        model = description and _hugging_face.skeleton(description)
+        model = description and hugging_face.skeleton(description)
 
     def read(key: str) -> torch.Tensor:
         values, wanted = stored.read(keys[key]), layouts[key].dtype
@@ -137,9 +137,9 @@ def _write(
     for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         written.append(folder / f"model{suffix}.safetensors")
-        tensors = {key.replace("_orig_mod.", ""): source.read(key) for key in shard}
+        tensors = {uncompiled_name(key): source.read(key) for key in shard}
         if source.model is not None:
-            tensors = _hugging_face.with_original_names(source.model, tensors)
+            tensors = hugging_face.with_original_names(source.model, tensors)
         save_file(tensors, written[-1], {"format": "pt"})
         files.update(dict.fromkeys(tensors, written[-1].name))
         del tensors
@@ -151,7 +151,7 @@ def _write(
         texts["model.safetensors.index.json"] = {"metadata": metadata, "weight_map": files}
     if source.description:
         main = max(layouts.values(), key=lambda one: one.numel() * one.is_floating_point())
-        texts |= _hugging_face.configurations(source.description, main.dtype)
+        texts |= hugging_face.configurations(source.description, main.dtype)
     for name, content in texts.items():
         written.append(folder / name)
         written[-1].write_text(json.dumps(content, indent=2) + "\n")
@@ -161,7 +161,7 @@ def _write(
 def _shards(layouts: Tensors) -> Iterator[Tensors]:
     """A layer stays whole, since its original format may join or split its tensors."""
     shard: Tensors = {}
-    for _, keys in groupby(layouts, _hugging_face.layer_of):
+    for _, keys in groupby(layouts, hugging_face.layer_of):
         layer = {key: layouts[key] for key in keys}
         if shard and sum(layout.nbytes for layout in (shard | layer).values()) > SHARD_BYTES:
             yield shard

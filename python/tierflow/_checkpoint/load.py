@@ -7,8 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from tierflow import _core, _state
-from tierflow._adopt import record_excluded
 from tierflow._checkpoint.stored import (
     Path,
     Stored,
@@ -16,17 +14,19 @@ from tierflow._checkpoint.stored import (
     identity,
     optimizer_kind,
     rounded,
-    uncompiled,
 )
 from tierflow._core import CheckpointError, Field
-from tierflow._foreign import packed_in
-from tierflow._handle import field_handle
-from tierflow._materialize import pull
-from tierflow._members import only_session
-from tierflow._optim import Offloaded
-from tierflow._parameters import record_of
-from tierflow._record import Record
-from tierflow._sources import CPU
+from tierflow._offload.members import only_session
+from tierflow._optim import state as _state
+from tierflow._optim.optimizers import Offloaded
+from tierflow._params.adopt import record_excluded
+from tierflow._params.foreign import packed_in
+from tierflow._params.materialize import pull
+from tierflow._params.parameters import record_of
+from tierflow._runtime.record import Record
+from tierflow._runtime.sources import CPU
+from tierflow._tensor.handle import field_handle
+from tierflow._torch import uncompiled
 
 
 def load(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
@@ -46,13 +46,7 @@ def load(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer | 
         session.reserve((record, 0) for record, one in weights.copied.items() if one.has_master)
 
         records = [
-            _core.NamedRecord(
-                one.key,
-                record.id,
-                record.shape,
-                bool(state and record in state.records),
-                one.has_master,
-            )
+            record.named(one.key, bool(state and record in state.records), one.has_master)
             for record, one in weights.streamed.items()
         ]
         for record in (*weights.streamed, *weights.copied):
@@ -162,7 +156,7 @@ class _Weights:
     def finish(self) -> None:
         for record, weight in self.copied.items():
             assert weight.values is not None
-            record.session.runtime.clear(record.id, Field.remainder)
+            record.clear(Field.remainder)
             values = weight.values if weight.has_master else rounded(weight.values, record.dtype)
             record.fill(values, weight.has_master)
         for record, weight in (self.streamed | self.copied).items():

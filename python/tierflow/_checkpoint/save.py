@@ -6,29 +6,29 @@ from typing import Any
 
 import torch
 
-from tierflow import _core, _state
+from tierflow import _core
 from tierflow._checkpoint import values
+from tierflow._checkpoint.hugging_face import describe
 from tierflow._checkpoint.stored import (
     DESCRIPTION,
     TYPE_NAMES,
     Path,
     bare_optimizer,
     identity,
-    master_of,
     optimizer_kind,
-    uncompiled,
 )
 from tierflow._core import Field, UsageError
-from tierflow._foreign import packed_in
-from tierflow._handle import Handle, is_field
-from tierflow._hugging_face import describe
-from tierflow._materialize import push
-from tierflow._members import only_session
-from tierflow._optim import Offloaded
-from tierflow._parameters import record_of
-from tierflow._record import Record
-from tierflow._saving import Saving
-from tierflow._sources import CPU, buffer
+from tierflow._offload.members import only_session
+from tierflow._optim import state as _state
+from tierflow._optim.optimizers import Offloaded
+from tierflow._params.foreign import packed_in
+from tierflow._params.materialize import push
+from tierflow._params.parameters import record_of
+from tierflow._runtime.record import Record
+from tierflow._runtime.saving import Saving
+from tierflow._runtime.sources import CPU, buffer
+from tierflow._tensor.handle import Handle, is_field
+from tierflow._torch import uncompiled
 
 
 def save(
@@ -58,7 +58,7 @@ def save(
         contents.store(DESCRIPTION, torch.frombuffer(text, dtype=torch.uint8))
 
     records = [
-        _core.NamedRecord(key, record.id, record.shape, record in contents.with_state, True)
+        record.named(key, record in contents.with_state, True)
         for record, key in contents.streamed.items()
     ]
     others = [
@@ -143,8 +143,7 @@ class _Contents:
         if tensor.is_contiguous():
             self.streamed[record] = key
             return key
-        has_master = record.session.runtime.has_remainder(record.id)
-        return self.store(key, master_of(record) if has_master else tensor)
+        return self.store(key, record.master() if record.has_remainder() else tensor)
 
     def _key_of(self, parameter: torch.Tensor) -> str:
         if key := self._keys.get(identity(parameter)):
@@ -166,7 +165,7 @@ class _Contents:
             _state.check_owner(record, optimizer._token, entry)
             if "step" in entry:
                 entry["step"] = int(entry["step"])
-                record.session.runtime.set_step_count(record.id, entry["step"])
+                record.set_step_count(entry["step"])
             moments = {
                 name: {"moment": field.name}
                 for name, value in entry.items()

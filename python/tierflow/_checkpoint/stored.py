@@ -11,9 +11,9 @@ import torch
 from tierflow import _core
 from tierflow._checkpoint import values
 from tierflow._core import CheckpointError, Error
-from tierflow._parameters import record_of
-from tierflow._record import DTYPES, Record
-from tierflow._sources import CPU, buffer
+from tierflow._params.parameters import record_of
+from tierflow._runtime.record import DTYPES
+from tierflow._runtime.sources import CPU, buffer
 
 Path = str | os.PathLike[str]
 
@@ -64,11 +64,6 @@ class Stored:
         return values.decode(encoded, self.read)
 
 
-def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
-    """`torch.compile` wraps a model, and so prefixes its names."""
-    return getattr(model, "_orig_mod", model)
-
-
 def bare_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Accelerate and Lightning wrap an optimizer in another, which only forwards to it."""
     wrappers = {"accelerate": "optimizer", "lightning": "_optimizer"}
@@ -89,12 +84,6 @@ def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:
     stock = (kind for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim."))
     kind = next(stock, torch.optim.Optimizer)
     return (type(optimizer) if kind is torch.optim.Optimizer else kind).__name__
-
-
-def master_of(record: Record) -> torch.Tensor:
-    master = torch.empty_strided(record.shape, record.stride, dtype=torch.float32, device=CPU)
-    record.session.runtime.read_master(record.id, buffer(master))
-    return master
 
 
 def rounded(master: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

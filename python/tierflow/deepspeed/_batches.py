@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from tierflow._config.deepspeed_options import Options
 from tierflow._core import UsageError
-from tierflow.deepspeed._options import Options
 
 _KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 

@@ -11,20 +11,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
 
+from tierflow import _torch
 from tierflow._checkpoint.load import load
 from tierflow._checkpoint.save import save
-from tierflow._config import Config, Folder
+from tierflow._config.deepspeed_options import Options
+from tierflow._config.settings import Config, Folder
 from tierflow._core import UsageError
-from tierflow._handle import Handle
-from tierflow._members import only_session
-from tierflow._ranks import on_first_rank
+from tierflow._offload.members import only_session
+from tierflow._tensor.handle import Handle
 from tierflow.deepspeed import _folders
 from tierflow.deepspeed._batches import Batches, Loader
 from tierflow.deepspeed._guard import Guard, parameters_of
 from tierflow.deepspeed._loss_scale import LossScale
-from tierflow.deepspeed._options import Options
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _STATE = "tierflow.deepspeed"
@@ -84,7 +83,7 @@ class Engine(torch.nn.Module):
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if self.fp16_enabled() and self._options.values.get("fp16.auto_cast"):
-            inputs = tree_map_only(
+            inputs = _torch.map_tensors(
                 torch.Tensor, lambda one: one.half() if one.is_floating_point() else one, inputs
             )
         return self.module(*inputs, **keywords)
@@ -132,7 +131,7 @@ class Engine(torch.nn.Module):
         parameters = [one for one in parameters_of(optimizer) if one.grad is not None]
         if self._loss_scale.value != 1 and parameters:
             gradients: list[Any] = [one.grad for one in parameters]
-            torch._foreach_mul_(gradients, 1 / self._loss_scale.value)
+            _torch.multiply_each(gradients, 1 / self._loss_scale.value)
         limit = self.gradient_clipping() or math.inf
         norm = torch.nn.utils.clip_grad_norm_(parameters, limit).item() if parameters else 0.0
         overflow = not math.isfinite(norm)
@@ -239,7 +238,7 @@ class Engine(torch.nn.Module):
         extra = {_STATE: state, "client_state": dict(client_state or {})}
         save(folder, self.module, self.optimizer, extra=extra, frozen=not exclude_frozen_parameters)
         if save_latest:
-            on_first_rank(only_session(self.module), lambda: _folders.set_latest(root, name))
+            only_session(self.module).ranks.on_first(lambda: _folders.set_latest(root, name))
         return True
 
     def load_checkpoint(
@@ -296,5 +295,5 @@ class Engine(torch.nn.Module):
         """Writes the `state_dict`, which the first rank holds in RAM. Every rank must call it."""
         path = Path(save_dir).expanduser() / save_filename
         write = functools.partial(torch.save, self.module.state_dict())
-        on_first_rank(only_session(self.module), lambda: _folders.replace(path, write))
+        only_session(self.module).ranks.on_first(lambda: _folders.replace(path, write))
         return True

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tierflow._config import Config
+from tierflow._config.deepspeed_options import Options, Source
+from tierflow._config.settings import Config
 from tierflow._core import ConfigError, UsageError
-from tierflow._members import members_of, only_session, settle
-from tierflow._model import offload
+from tierflow._offload.members import members_of, only_session, settle
+from tierflow._offload.model import offload
 from tierflow.deepspeed import _optimizers, _schedules
 from tierflow.deepspeed._batches import Batches, Loader
 from tierflow.deepspeed._engine import Engine
 from tierflow.deepspeed._launch import init_distributed
 from tierflow.deepspeed._loss_scale import LossScale
-from tierflow.deepspeed._options import Options, Source
 
 Optimizer = torch.optim.Optimizer
 

@@ -1,7 +1,7 @@
 """The factor that keeps fp16 gradients in range, by DeepSpeed's rule."""
 
+from tierflow._config.deepspeed_options import Options
 from tierflow._core import UsageError
-from tierflow.deepspeed._options import Options
 
 
 class LossScale:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from tierflow import _optim
+from tierflow._config.deepspeed_keys import Kind, flag, number
+from tierflow._config.deepspeed_options import Options
 from tierflow._core import UsageError
-from tierflow.deepspeed._keys import Kind, flag, number
-from tierflow.deepspeed._options import Options
+from tierflow._optim import optimizers as _optim
 from tierflow.deepspeed._params import params_of, type_of
 
 Optimizer = torch.optim.Optimizer

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from tierflow.deepspeed._keys import Kind
-from tierflow.deepspeed._options import Options
+from tierflow._config.deepspeed_keys import Kind
+from tierflow._config.deepspeed_options import Options
 
 # Only the script can know these. For the others, "auto" means the default.
 _WITHOUT_DEFAULT = ("lr", "warmup_num_steps", "total_num_steps")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tierflow.deepspeed._keys import Kind, anything, choice, flag, number, whole
-from tierflow.deepspeed._options import Options
+from tierflow._config.deepspeed_keys import Kind, anything, choice, flag, number, whole
+from tierflow._config.deepspeed_options import Options
 from tierflow.deepspeed._params import params_of, type_of
 
 # From the updates done to the values that one parameter group has for the next update.

@@ -11,7 +11,7 @@ import torch
 
 import tierflow
 from tierflow import _core
-from tierflow._config import to_native
+from tierflow._config.settings import to_native
 from tierflow.cli import settings
 from tierflow.cli.errors import CommandError
 from tierflow.cli.plan import MOST_RANKS_PER_HOST, model, report

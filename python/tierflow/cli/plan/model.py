@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 import tierflow
 from tierflow import _core
-from tierflow._candidates import Candidate, is_offloadable
+from tierflow._params.candidates import Candidate, is_offloadable
 from tierflow.cli import shape
 from tierflow.cli.errors import CommandError
 from tierflow.cli.train import source

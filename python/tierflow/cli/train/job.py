@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 import tierflow
-from tierflow._capacity import check_room_to_train
 from tierflow._checkpoint.export import export_alone
-from tierflow._transport import find_group
+from tierflow._offload.capacity import check_room_to_train
+from tierflow._runtime.transport import find_group
 from tierflow.cli import settings, shape
 from tierflow.cli.errors import CommandError, reason
 from tierflow.cli.train import DEFAULT_SEQ_LEN, checkpoints, documents, loop, output, source, tokens

@@ -1,0 +1,1 @@
+"""The settings, as users write them in Python or in a DeepSpeed file."""

@@ -1,0 +1,1 @@
+"""What other libraries need to work with offloaded models. `table` lists all that we change."""

@@ -1,0 +1,121 @@
+"""All that tierflow changes in other libraries. docs/integrations.md says why, row by row.
+
+Each wrapped function behaves as before for a model that is not offloaded.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from tierflow import _patching
+from tierflow._integrations import accelerate, peft, pytorch, save_pretrained, stock_trainer
+from tierflow._offload.members import members_of
+from tierflow._params.parameters import member_of
+from tierflow._patching import Hook, Patch
+
+_MODELS = "transformers.modeling_utils"
+_TRAINER = "transformers.trainer"
+_ACCELERATOR = "accelerate.accelerator"
+_TUNERS = "peft.tuners.tuners_utils"
+
+TABLE: list[Patch | Hook] = [
+    Hook("foreach types", pytorch.allow_foreach),
+    Hook("optimizer step pre-hook", pytorch.watch_stock_optimizers),
+    Patch(
+        "torch.nn.parallel.distributed",
+        "DistributedDataParallel.__init__",
+        "self module",
+        pytorch.refuse_data_parallel,
+    ),
+    Patch("torch.nn.modules.module", "Module.__setstate__", "self state"),
+    Patch(_MODELS, "safe_open", ""),
+    Patch(
+        _MODELS,
+        "PreTrainedModel.save_pretrained",
+        "self save_directory is_main_process state_dict",
+        save_pretrained.save_pretrained,
+    ),
+    Patch(_MODELS, "revert_weight_conversion", "model state_dict"),
+    Patch(_TRAINER, "Trainer.save_model", "self output_dir", stock_trainer.save_model),
+    Patch(
+        _TRAINER,
+        "Trainer._save",
+        "self output_dir state_dict",
+        stock_trainer.save,
+        entry="Trainer.save_model",
+    ),
+    Patch(
+        _TRAINER,
+        "Trainer._save_optimizer_and_scheduler",
+        "self output_dir",
+        stock_trainer.save_optimizer,
+        entry="Trainer.save_model",
+    ),
+    Patch(_ACCELERATOR, "Accelerator.prepare", "self args", accelerate.prepare),
+    Patch(
+        _ACCELERATOR,
+        "Accelerator.prepare_model",
+        "self model device_placement evaluation_mode",
+        accelerate.prepare_model,
+        entry="Accelerator.prepare",
+    ),
+    Patch(
+        _ACCELERATOR,
+        "Accelerator.prepare_optimizer",
+        "self optimizer device_placement",
+        accelerate.prepare_optimizer,
+        entry="Accelerator.prepare",
+    ),
+    Patch(
+        _ACCELERATOR, "Accelerator.save_model", "self model save_directory", accelerate.save_model
+    ),
+    Patch(_ACCELERATOR, "Accelerator.get_state_dict", "self model"),
+    Patch(_ACCELERATOR, "Accelerator.save_state", "self", accelerate.save_state),
+    Patch(_ACCELERATOR, "Accelerator.load_state", "self", accelerate.load_state),
+    Patch("accelerate.checkpointing", "load_model", "model filename"),
+    Patch(_ACCELERATOR, "Accelerator.gather", "self", accelerate.collective),
+    Patch(_ACCELERATOR, "Accelerator.gather_for_metrics", "self", accelerate.collective),
+    Patch(_ACCELERATOR, "Accelerator.pad_across_processes", "self", accelerate.collective),
+    Patch(_ACCELERATOR, "Accelerator.reduce", "self", accelerate.collective),
+    Patch(_ACCELERATOR, "Accelerator.wait_for_everyone", "self", accelerate.collective),
+    Patch(
+        "peft.peft_model",
+        "get_peft_model_state_dict",
+        "model",
+        peft.adapter_state,
+        entry="PeftModel.save_pretrained",
+    ),
+    Patch(
+        _TUNERS,
+        "cast_adapter_dtype",
+        "model adapter_name",
+        peft.cast_adapter,
+        entry="BaseTuner.inject_adapter",
+    ),
+    Patch(
+        _TUNERS,
+        "BaseTuner._unload_and_optionally_merge",
+        "self merge",
+        peft.unload,
+        entry="BaseTuner.merge_and_unload",
+    ),
+]
+
+
+def _involves_ours(values: Iterable[Any]) -> bool:
+    return any(map(_is_ours, values))
+
+
+def _is_ours(value: Any) -> bool:
+    """An offloaded model, its optimizer, or a Trainer or an Accelerator that has one."""
+    if isinstance(value, torch.nn.Module):
+        # One whose constructor is being called has no parameters yet.
+        return bool(vars(value) and members_of(value))
+    if isinstance(value, torch.optim.Optimizer):
+        return any(member_of(one) for group in value.param_groups for one in group["params"])
+    held = [getattr(value, "model", None), *getattr(value, "_models", ())]
+    return any(isinstance(one, torch.nn.Module) and members_of(one) for one in held)
+
+
+_patching.declare(TABLE, _involves_ours)

@@ -1,0 +1,1 @@
+"""Whole models: offloading them, building them into the tiers, and several ranks."""

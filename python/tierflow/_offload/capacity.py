@@ -1,0 +1,33 @@
+"""Refuses a model that will not fit, while it is still on the meta device."""
+
+import torch
+
+from tierflow._config.settings import Config
+from tierflow._offload.members import join
+from tierflow._params.candidates import Candidate, is_offloadable
+from tierflow._runtime.record import DTYPES
+from tierflow._runtime.session import Member
+from tierflow._runtime.sources import CPU
+
+
+def expect(member: Member, skeleton: torch.nn.Module, moments: int | None = None) -> None:
+    """Raises the `CapacityError` that the model would, and takes the disk space that it needs."""
+    # While it loads, transformers has not tied them yet.
+    tied = getattr(skeleton, "all_tied_weights_keys", {})
+    candidates = [
+        Candidate.of(name, parameter, member.config)
+        for name, parameter in skeleton.named_parameters(remove_duplicate=False)
+        if name not in tied and is_offloadable(parameter)
+    ]
+    member.session.make_room()
+    specs = [one.spec(member.config) for one in candidates if one.layout.dtype in DTYPES]
+    member.session.runtime.expect(specs, moments)
+
+
+def check_room_to_train(skeleton: torch.nn.Module, config: Config) -> None:
+    """The same for training with Adam. Keeps nothing."""
+    member = join(config, origin=CPU)
+    try:
+        expect(member, skeleton, moments=2)
+    finally:
+        member.close()

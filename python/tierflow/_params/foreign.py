@@ -1,0 +1,72 @@
+"""Recognises parameters that another library has a claim on, without importing it."""
+
+import torch
+
+from tierflow import _torch
+from tierflow._core import UsageError
+
+_QUANTISERS = ("bitsandbytes", "torchao", "optimum", "hqq")
+
+
+def refuse_managed(model: torch.nn.Module) -> None:
+    """DeepSpeed and FSDP swap a parameter's memory behind its back, as tierflow does."""
+    for name, module in model.named_modules():
+        if manager := _manager_of(module):
+            raise UsageError(
+                f"cannot offload {name or 'the model'}: {manager} manages it already. tierflow "
+                f"takes its place, so build the model without {manager}"
+            )
+
+
+def quantised_in(model: torch.nn.Module) -> set[int]:
+    """The ids of the parameters of quantised layers, whose kernels take scales and biases raw."""
+    return {
+        id(parameter)
+        for module in model.modules()
+        if _is_quantised(module)
+        for parameter in module.parameters(recurse=False)
+    }
+
+
+def packed_in(model: torch.nn.Module) -> set[str]:
+    """The keys of frozen quantised weights in forms that only their own library can restore."""
+    keys = set()
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, parameter in module.named_parameters(recurse=False):
+            if _is_from(parameter, *_QUANTISERS) and not parameter.requires_grad:
+                # The layer adds keys of its own for the scales.
+                known = dict([*module.named_parameters(), *module.named_buffers()])
+                own = {name, *(module.state_dict(keep_vars=True).keys() - known.keys())}
+                keys |= {f"{prefix}.{key}".lstrip(".") for key in own}
+    return keys
+
+
+def _manager_of(module: torch.nn.Module) -> str | None:
+    parameters = list(module.parameters(recurse=False))
+    # Stage 3 leaves the first mark, and stages 1 and 2 the second.
+    if _is_from(module, "deepspeed.runtime.engine") or any(
+        hasattr(one, "ds_id") or hasattr(one, "_hp_mapping") for one in parameters
+    ):
+        return "DeepSpeed"
+    is_fsdp = _is_from(module, "torch.distributed.fsdp") or _torch.is_under_fsdp(module)
+    return "FSDP" if is_fsdp else None
+
+
+def _is_quantised(module: torch.nn.Module) -> bool:
+    buffers = (one for name, one in module.named_buffers(recurse=False) if "weight" in name)
+    return any(
+        _is_from(one, *_QUANTISERS) or (_is_narrow(one.dtype) and one.dim() > 1)
+        for one in (*module.parameters(recurse=False), *buffers)
+    )
+
+
+def _is_narrow(dtype: torch.dtype) -> bool:
+    """Weights of a few bits are packed into integers of up to 32."""
+    if dtype.is_floating_point:
+        return dtype.itemsize == 1
+    return dtype != torch.bool and not dtype.is_complex and dtype.itemsize <= 4
+
+
+def _is_from(value: object, *packages: str) -> bool:
+    prefixes = tuple(f"{package}." for package in packages)
+    return any(f"{kind.__module__}.".startswith(prefixes) for kind in type(value).__mro__)

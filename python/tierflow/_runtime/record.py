@@ -1,0 +1,166 @@
+"""A tensor's place in a runtime."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+
+from tierflow import _core, _torch
+from tierflow._core import DType, Field
+from tierflow._runtime.sources import CPU, Checksum, FieldSource, Source, buffer
+
+if TYPE_CHECKING:
+    from tierflow._runtime.session import Member
+
+DTYPES = {torch.bfloat16: DType.bf16, torch.float16: DType.fp16, torch.float32: DType.fp32}
+
+
+class Record:
+    """Its fields share one order of elements. Lives as long as any tensor that refers to it.
+
+    It has all the runtime's calls on one tensor. Their values are dense, real and on the CPU.
+    """
+
+    def __init__(
+        self,
+        member: "Member",
+        record_id: int,
+        name: str,
+        layout: torch.Tensor,
+        gradient_dtype: torch.dtype,
+    ) -> None:
+        self.member = member
+        self.session = member.session
+        self.id = record_id
+        self._runtime = member.session.runtime
+        self.name = name
+        self.shape = layout.shape
+        self.stride = layout.stride()
+        self.dtype = layout.dtype
+        self.gradient_dtype = gradient_dtype
+        self.reserved = _core.GRADIENT_ONLY - 1  # The most moments asked for.
+        self.is_shared = False  # Whether several parameters lie over it.
+        self.changed = False  # Whether the weight may differ from what the model came with.
+        self.trained_as: weakref.ref[torch.Tensor] | None = None
+        self.optimizer: object = None  # The token of the one whose moments these are.
+        self.snapshots: weakref.WeakSet[Source] = weakref.WeakSet()  # Lazy copies of the weight.
+        self.materialized = 0  # The `materialize` blocks that it is in.
+        self._sources: dict[Field | None, weakref.ref[Source]] = {}
+        self._leased: tuple[tuple[int, int], torch.Tensor] | None = None
+
+    def source(self, field: Field | None) -> Source:
+        """The one source of a field's present values. None stands for the weight's checksum."""
+        source = self.live_source(field)
+        if source is None:
+            source = Checksum(self) if field is None else FieldSource(self, field)
+            self._sources[field] = weakref.ref(source)
+        return source
+
+    def live_source(self, field: Field | None) -> Source | None:
+        ref = self._sources.get(field)
+        return ref() if ref else None
+
+    def retire(self, field: Field | None) -> None:
+        """The field is about to stand for another tensor. Whoever holds the old one gets a copy."""
+        if (source := self.live_source(field)) is not None:
+            source.detach()
+            del self._sources[field]
+
+    def revoke(self, field: Field, reason: str) -> None:
+        """The same, but the old tensor raises when it is used."""
+        if isinstance(source := self.live_source(field), FieldSource):
+            source.revoked = reason
+            del self._sources[field]
+
+    def before_weight_changes(self) -> None:
+        self.changed = True
+        self.detach_snapshots()
+
+    def detach_snapshots(self) -> None:
+        if self.snapshots:
+            for source in list(self.snapshots):
+                source.detach()
+            self.snapshots.clear()
+
+    def leased(self, address: int, elements: int) -> torch.Tensor:
+        """The flat values at the address that a lease gave."""
+        place, leased = (address, elements * self.dtype.itemsize), self._leased
+        if leased is None or leased[0] != place:
+            leased = self._leased = place, _core.bytes_at(place, self.session.gpu).view(self.dtype)
+        return leased[1]
+
+    def arrange(
+        self, values: torch.Tensor, dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """Real values in the record's order of elements, copied only if they are not so yet."""
+        if values.layout != torch.strided:
+            values = values.to_dense()
+        if (
+            type(values) is torch.Tensor
+            and (values.shape, values.stride()) == (self.shape, self.stride)
+            and (values.dtype, values.device) == (dtype, device)
+            and not (values.is_neg() or _torch.is_lazy_zero(values))
+        ):
+            return values
+        arranged = torch.empty_strided(self.shape, self.stride, dtype=dtype, device=device)
+        return arranged.copy_(values.detach())
+
+    def fill(self, values: torch.Tensor, as_master: bool) -> None:
+        """Sets the whole weight and, `as_master`, its remainder."""
+        arranged = self.arrange(values, torch.float32 if as_master else self.dtype, CPU)
+        if as_master:
+            self._runtime.write_master(self.id, buffer(arranged))
+        else:
+            self.write(Field.weight, 0, arranged)
+
+    def read(self, field: Field, first: int, values: torch.Tensor) -> None:
+        self._runtime.read(self.id, field, first, buffer(values))
+
+    def write(self, field: Field, first: int, values: torch.Tensor) -> None:
+        self._runtime.write(self.id, field, first, buffer(values))
+
+    def clear(self, field: Field) -> None:
+        self._runtime.clear(self.id, field)
+
+    def master(self) -> torch.Tensor:
+        """A copy of the fp32 master."""
+        master = torch.empty_strided(self.shape, self.stride, dtype=torch.float32, device=CPU)
+        self._runtime.read_master(self.id, buffer(master))
+        return master
+
+    def has_remainder(self) -> bool:
+        return self._runtime.has_remainder(self.id)
+
+    def checksum(self) -> int:
+        """Identifies the weight that the remainder completes."""
+        return self._runtime.remainder_checksum(self.id)
+
+    def restore_remainder(self, values: torch.Tensor, checksum: int) -> None:
+        self._runtime.restore_remainder(self.id, buffer(values), checksum)
+
+    def set_step_count(self, count: int) -> None:
+        self._runtime.set_step_count(self.id, count)
+
+    def named(self, key: str, with_state: bool, with_master: bool) -> _core.NamedRecord:
+        """Its entry in a checkpoint."""
+        return _core.NamedRecord(key, self.id, self.shape, with_state, with_master)
+
+    def start_gradient(self) -> None:
+        """Sets the gradient to zero. Whoever holds the old one gets a copy."""
+        self.retire(Field.gradient)
+        self.clear(Field.gradient)
+
+    def accumulate(self, gradient: torch.Tensor) -> None:
+        self.session.ranks.before_gradient(self.session)
+        self.send_gradient(gradient)
+
+    def send_gradient(self, gradient: torch.Tensor) -> None:
+        dtype = gradient.dtype if gradient.dtype in DTYPES else torch.float32
+        values = self.arrange(gradient, dtype, self.session.device)
+        self._runtime.accumulate(self.id, DTYPES[dtype], buffer(values), self.session.stream())
+
+    def gradient_info(self) -> _core.GradientInfo:
+        return self._runtime.gradient_info(self.id)
+
+    def scale_gradient(self, factor: float) -> None:
+        self._runtime.scale_gradient(self.id, factor)

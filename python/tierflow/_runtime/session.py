@@ -1,0 +1,171 @@
+"""One runtime, and the models that share it."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+import torch
+import torch.utils.weak
+
+from tierflow import _core, _patching
+from tierflow._config.settings import Config, to_native
+from tierflow._runtime.activations import Activations
+from tierflow._runtime.ranks import Ranks, SeveralRanks
+from tierflow._runtime.record import Record
+from tierflow._runtime.saving import Saving
+from tierflow._runtime.sources import current_stream
+from tierflow._runtime.transport import Transport, find_group
+
+Module = torch.nn.Module
+
+
+class NewTensor(Protocol):
+    name: str
+    layout: torch.Tensor
+    gradient_dtype: torch.dtype
+
+    def spec(self, config: Config) -> _core.TensorSpec: ...
+
+
+class Session:
+    """Lives as long as any tensor that refers to it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        group = find_group(config)
+        native = to_native(config)
+        self.device = torch.device("cpu" if native.device == "sim" else native.device)
+        self.gpu = (self.device.index or 0) if self.device.type == "cuda" else -1
+        if group is None:
+            self.ranks = Ranks(_core.Runtime(native))
+        else:
+            self.ranks = SeveralRanks(native, Transport(group, self.gpu), config.stage or 3)
+        self.runtime = self.ranks.runtime
+        # In the order in which they joined, which is the same on all ranks.
+        self.members: weakref.WeakKeyDictionary[Member, None] = weakref.WeakKeyDictionary()
+        self.activations = Activations(self.runtime, self.device)
+        self.unused: list[int] = []  # Records that no tensor refers to any more.
+        self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
+        self.saving: Saving | None = None
+        self._notes_shown = 0
+
+    def stream(self) -> int:
+        return current_stream(self.device)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for member in self.members for parameter in member.parameters()]
+
+    def make_room(self) -> None:
+        if unused := self.unused[:]:
+            self.runtime.remove(unused)
+            del self.unused[: len(unused)]
+        # PyTorch keeps the device memory that it has freed, where the runtime cannot get it.
+        if self.gpu >= 0:
+            torch.cuda.empty_cache()
+
+    def lease(
+        self, ranges: Sequence[tuple[Record, int, int]]
+    ) -> tuple[_core.Lease, list[torch.Tensor]]:
+        """Takes each weight's first element and count. Gives their flat values on the device."""
+        slices = [(record.id, first, count) for record, first, count in ranges]
+        lease = self.runtime.acquire(slices, self.stream())
+        places = enumerate(ranges)
+        return lease, [record.leased(lease.address(i), count) for i, (record, _, count) in places]
+
+    def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
+        self.end_save(wait=False)
+        native = [_core.Group(hyper, [one.id for one in records]) for hyper, records in groups]
+        self.runtime.step(native, self.stream())
+
+    def reserve(self, needs: Iterable[tuple[Record, int]]) -> None:
+        """Takes each record with its number of moments."""
+        lacking = [(record, moments) for record, moments in needs if record.reserved < moments]
+        if not lacking:
+            return
+        self.make_room()
+        self.runtime.reserve([_core.Reservation(record.id, moments) for record, moments in lacking])
+        for record, moments in lacking:
+            record.reserved = max(record.reserved, moments)
+        self.show_notes()
+
+    def end_save(self, wait: bool = True) -> None:
+        """Warns if the last save has failed unnoticed."""
+        if self.saving is not None and (wait or self.saving.done()):
+            self.saving._end()
+            self.saving = None
+
+    def note_once(self, topic: str, note: str) -> None:
+        if topic not in self.notes:
+            self.notes[topic] = note
+            warnings.warn(f"tierflow: {note}", stacklevel=2)
+
+    def show_notes(self) -> None:
+        notes = self.runtime.stats()["notes"]
+        for note in notes[self._notes_shown :]:
+            warnings.warn(f"tierflow: {note}", stacklevel=2)
+        self._notes_shown = len(notes)
+
+
+class Member:
+    """One model's part of a session. `origin` is the device that `unwrap` returns it to."""
+
+    def __init__(self, session: Session, config: Config, origin: torch.device) -> None:
+        self.session = session
+        self.config = config
+        self.origin = origin
+        self.closed = False
+        self._parameters = torch.utils.weak.WeakIdKeyDictionary()
+        self._releases: list[weakref.finalize[[int], Record]] = []
+        self._undo: list[tuple[weakref.ref[Module], Callable[[Module], object]]] = []
+        session.members[self] = None
+        _patching.hold()
+        self._release_patches = weakref.finalize(self, _patching.release)
+
+    def add(self, tensors: Sequence[NewTensor]) -> list[Record]:
+        """Makes their records, which hold zeros. All or nothing."""
+        self.session.make_room()
+        ids = self.session.runtime.add([one.spec(self.config) for one in tensors])
+        records = [
+            Record(self, record_id, one.name, one.layout, one.gradient_dtype)
+            for one, record_id in zip(tensors, ids, strict=True)
+        ]
+        self._releases += [
+            weakref.finalize(one, self.session.unused.append, one.id) for one in records
+        ]
+        return records
+
+    def remember(self, parameter: torch.Tensor) -> None:
+        self._parameters[parameter] = None
+
+    def parameters(self) -> list[torch.Tensor]:
+        return list(self._parameters)
+
+    def watch(self, model: Module) -> None:
+        """Offloads what the model saves for backward, if the settings ask for that."""
+        if self.config.activation_memory:
+            # Trainers often call the parts of a model, and never the whole.
+            for module in (model, *model.children()):
+                self.session.activations.watch(module)
+                self.at_close(module, self.session.activations.forget)
+
+    def at_close(self, module: Module, undo: Callable[[Module], object]) -> None:
+        self._undo.append((weakref.ref(module), undo))
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        session = self.session
+        session.end_save()
+        self.closed = True
+        for reference, undo in self._undo:
+            if (module := reference()) is not None:
+                undo(module)
+        del session.members[self]
+        self._release_patches()
+        if not session.members:
+            session.runtime.close()
+            return
+        for release in self._releases:
+            release()
+        session.make_room()

@@ -1,0 +1,171 @@
+"""Every private name of PyTorch that tierflow uses, each with why no public one serves.
+
+A new PyTorch may change any of them. The dispatcher's own operators, such as `aten._to_copy`, are
+not here: they are what `__torch_dispatch__` is called with, and stand in the tables of `_tensor`.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.utils import _foreach_utils, _pytree
+
+Tensor = torch.Tensor
+_C: Any = torch._C
+
+# Tensor subclasses
+
+# The documented way for a subclass to work through `__torch_dispatch__` alone.
+NO_TORCH_FUNCTION = _C._disabled_torch_function_impl
+# `isinstance(tensor, Parameter)` is true of a subclass only if it has this attribute.
+PARAMETER_MARK = "_is_param"
+# Clipping takes its gradients in one op only if their class is listed, and nothing registers one.
+FOREACH_TYPES: list[type] = _foreach_utils._foreach_supported_types  # type: ignore[assignment]
+
+
+def without_storage(
+    kind: Any,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    refusal: str,
+) -> Any:
+    """Only this constructor gives a device and no memory. C++ that wants the address raises."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
+    _C._set_storage_data_ptr_access_error_msg(_C.TensorBase.untyped_storage(tensor)._cdata, refusal)
+    return tensor
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors` drops attributes and hooks, and refuses weakly held tensors."""
+    _C._swap_tensor_impl(tensor, other)
+    # Assigning a table of hooks attaches it to the new contents.
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
+def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """Post-accumulate hooks can be registered, but not listed."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+# What a tensor does not say in public
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in the storage. Python's reference counts miss those held by C++."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows it as a view, which its strides do not tell."""
+    return tensor._is_view()
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Autograd makes zeros that have no memory, and look like any other tensor."""
+    return tensor._is_zerotensor()
+
+
+def version(tensor: Tensor) -> int:
+    """The count of in-place writes can be raised in public, but not read."""
+    return tensor._version
+
+
+# Operators
+
+
+def schema(op: Any) -> Any:
+    """Only the schema says which arguments an op writes."""
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the op is only made of others. Nothing public lists an op's kernels."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return bool(has_kernel(op.name(), "CompositeImplicitAutograd")) and not any(
+        has_kernel(op.name(), key) for key in ("CPU", "CUDA")
+    )
+
+
+def run_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`op.decompose` prefers decompositions written in Python, which round differently."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# One call for many tensors. PyTorch documents both, under these names.
+add_to_each = torch._foreach_add_
+multiply_each = torch._foreach_mul_
+# Walks the containers that PyTorch knows. `torch.utils.pytree` is not in every supported version.
+map_tensors = _pytree.tree_map_only
+
+# Autograd has no public notion of "this backward pass", of its end, or of the node that runs.
+
+current_pass: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward.
+current_node: Callable[[], Any] = _C._current_autograd_node
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensors_are_unclaimed() -> bool:
+    """Whether hooks for saved tensors are allowed and unset. They can be set, but not asked for."""
+    autograd = _C._autograd
+    return bool(autograd._saved_tensors_hooks_is_enabled()) and (
+        autograd._top_saved_tensors_default_hooks(True) is None
+    )
+
+
+# Modules, optimizers and process groups
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """`named_parameters` skips a parameter's second name, and is slow for one module."""
+    return module._parameters
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    """`torch.compile` wraps a model, and so prefixes its names. Nothing public unwraps it."""
+    return getattr(model, "_orig_mod", model)
+
+
+def uncompiled_name(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """FSDP leaves only these marks on the modules below the one that it wraps."""
+    return bool(vars(module).get("_is_fsdp_managed_module")) or any(
+        getattr(one, "_fsdp_flattened", False) for one in module.parameters(recurse=False)
+    )
+
+
+def leave_unscaling_to_the_scaler(optimizer: Any) -> None:
+    """`fused=True` sets this, upon which `GradScaler` expects the optimizer to divide."""
+    optimizer._step_supports_amp_scaling = False
+
+
+def attach_step_hooks(optimizer: Any) -> None:
+    """Only the constructor does this, and an optimizer that changes its class needs it again."""
+    optimizer._patch_step_function()
+
+
+def is_schedulers_step(step: object) -> bool:
+    """A scheduler wraps `optimizer.step`, and marks the wrapper."""
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def tell_schedulers_of_step(optimizer: Any) -> None:
+    """What that wrapper does, without which a scheduler warns that it was stepped first."""
+    optimizer._opt_called = True
+
+
+def timeout_of(group: Any) -> timedelta:
+    """A group's timeout can be given, but not read."""
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
