@@ -44,6 +44,8 @@ class Ranks {
   virtual void finish(Ticket ticket, Stream stream) = 0;
 };
 
+struct Shards;
+
 /// A runtime whose records are sharded over ranks, with ZeRO. Sizes, indices and values are those
 /// of whole tensors, and a gradient is the mean of what the ranks accumulate.
 ///
@@ -57,7 +59,7 @@ class Ranks {
 /// Rank 0's values, `folder` and `others` count. Such a call fails on all ranks or on none. `save`
 /// blocks, and so does `step` at stages 1 and 2. Memory is freed by the first `add` or `reserve`
 /// after all ranks have called `remove`.
-class ShardedRuntime : public Runtime {
+class ShardedRuntime final : public Runtime {
  public:
   /// All ranks call, with one `stage`: 1 shards the optimizer state, 2 also the gradients, and 3
   /// also the weights. What `config` leaves open, the ranks of a host divide.
@@ -65,21 +67,21 @@ class ShardedRuntime : public Runtime {
                                                int stage = 3);
 
   /// Waits for the ranks that may still need this one's weights.
-  virtual void end_forward() = 0;
+  void end_forward();
 
   /// Waits for all ranks' gradients. Returns the records that any rank has accumulated to since
   /// the last call.
-  virtual std::vector<RecordId> end_backward() = 0;
+  std::vector<RecordId> end_backward();
 
   /// While set, backward passes are not the step's last, and the ranks may make different numbers
   /// of them. Stage 1 then sends nothing.
-  virtual void defer_reduction(bool defer) = 0;
+  void defer_reduction(bool defer);
 
   /// All ranks call, and get each one's text. Meanwhile they serve those that have yet to call.
-  virtual std::vector<std::string> share(const std::string& text) = 0;
+  std::vector<std::string> share(const std::string& text);
 
- protected:
-  using Runtime::Runtime;
+  /// For tierflow's own use.
+  explicit ShardedRuntime(std::shared_ptr<Shards> shards);
 };
 
 }  // namespace tierflow

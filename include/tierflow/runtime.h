@@ -20,8 +20,7 @@
 
 namespace tierflow {
 
-class Core;
-class Lender;
+class Backend;
 
 struct TensorSpec {
   std::string name;
@@ -75,10 +74,10 @@ class Lease {
   void release() noexcept;
 
  private:
-  friend class Lender;
+  friend class Runtime;
   Lease() = default;
 
-  std::shared_ptr<Lender> lender_;
+  std::shared_ptr<Backend> backend_;
   std::vector<std::uint32_t> pieces_;
   std::vector<std::span<const std::byte>> weights_;
   Stream stream_{};
@@ -97,33 +96,33 @@ class Runtime {
   static constexpr Timeout kForever = Timeout::max();
 
   explicit Runtime(const Config& config);
-  explicit Runtime(std::shared_ptr<Core> core);
+  /// For tierflow's own use.
+  explicit Runtime(std::shared_ptr<Backend> backend);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   virtual ~Runtime();
 
   /// Adds tensors of zeros, in the order of their first use if that is known. All or nothing.
-  virtual std::vector<RecordId> add(std::span<const TensorSpec> tensors);
+  std::vector<RecordId> add(std::span<const TensorSpec> tensors);
 
   /// Frees records. Any later call on them throws `UsageError`.
-  virtual void remove(std::span<const RecordId> records);
+  void remove(std::span<const RecordId> records);
 
   /// Throws the `CapacityError` that adding `tensors`, and reserving `moments` for each, would.
   /// Otherwise takes the disk space that they would need.
-  virtual void expect(std::span<const TensorSpec> tensors,
-                      std::optional<int> moments = std::nullopt);
+  void expect(std::span<const TensorSpec> tensors, std::optional<int> moments = std::nullopt);
 
   /// Makes room for training, moving state to lower tiers as needed. All or nothing. `accumulate`
   /// and `step` reserve what they lack, but one call for all records is faster and fails sooner.
-  virtual void reserve(std::span<const Reservation> reservations);
+  void reserve(std::span<const Reservation> reservations);
 
   /// Brings the weights to the device together. Work on `stream` is ordered after their arrival.
   /// Throws `CapacityError` if they do not fit in the window; slices of `tile_bytes` do.
-  [[nodiscard]] virtual Lease acquire(std::span<const RecordId> records, Stream stream = {});
-  [[nodiscard]] virtual Lease acquire_slices(std::span<const Slice> slices, Stream stream = {});
+  [[nodiscard]] Lease acquire(std::span<const RecordId> records, Stream stream = {});
+  [[nodiscard]] Lease acquire_slices(std::span<const Slice> slices, Stream stream = {});
 
   /// A size at which slices follow each other through the window without waiting.
-  [[nodiscard]] virtual std::size_t tile_bytes();
+  [[nodiscard]] std::size_t tile_bytes();
 
   /// Copies an activation from device memory to RAM or disk, in the order of `stream`, so the
   /// caller may free it. Nothing if it should stay: it is small, or there is no room.
@@ -134,77 +133,71 @@ class Runtime {
   void drop(StashId stash);
 
   /// Adds device memory to the gradient, in the order of `stream`. Never writes to `values`.
-  virtual void accumulate(RecordId record, DType dtype, std::span<const std::byte> values,
-                          Stream stream = {});
+  void accumulate(RecordId record, DType dtype, std::span<const std::byte> values,
+                  Stream stream = {});
 
   /// Waits for the device to finish the last `accumulate`.
-  [[nodiscard]] virtual GradientInfo gradient_info(RecordId record);
+  [[nodiscard]] GradientInfo gradient_info(RecordId record);
 
   /// Multiplies the gradient. Moves no bytes: the factor is applied wherever it is next used.
-  virtual void scale_gradient(RecordId record, double factor);
+  void scale_gradient(RecordId record, double factor);
 
   /// Queues one update for each record and returns. Gradients stay as they are.
-  virtual void step(std::span<const Group> groups, Stream stream = {});
+  void step(std::span<const Group> groups, Stream stream = {});
 
   /// Sets a gradient or a moment to zero, or a remainder to "the master equals the weight". Moves
   /// no bytes.
-  virtual void clear(RecordId record, Field field);
+  void clear(RecordId record, Field field);
 
   /// Copy between a field, from `first_element` on, and host memory. Both block. Writing a weight
   /// resets its remainder where the bits change.
-  virtual void read(RecordId record, Field field, std::size_t first_element,
-                    std::span<std::byte> values);
-  virtual void write(RecordId record, Field field, std::size_t first_element,
-                     std::span<const std::byte> values);
+  void read(RecordId record, Field field, std::size_t first_element, std::span<std::byte> values);
+  void write(RecordId record, Field field, std::size_t first_element,
+             std::span<const std::byte> values);
 
   /// Copy between the whole weight with its remainder, and fp32 values in host memory.
-  virtual void read_master(RecordId record, std::span<float> values);
-  virtual void write_master(RecordId record, std::span<const float> values);
+  void read_master(RecordId record, std::span<float> values);
+  void write_master(RecordId record, std::span<const float> values);
 
   /// Whether the master may hold more than the weight does.
-  [[nodiscard]] virtual bool has_remainder(RecordId record);
+  [[nodiscard]] bool has_remainder(RecordId record);
 
   /// Identifies the weight that the remainder completes. Save it with the remainder.
-  [[nodiscard]] virtual std::uint64_t remainder_checksum(RecordId record);
+  [[nodiscard]] std::uint64_t remainder_checksum(RecordId record);
 
   /// Writes a saved remainder, before or after its weight. If the weight with that checksum has
   /// not been written by the next `step`, the remainder belongs to other values and is dropped.
-  virtual void restore_remainder(RecordId record, std::span<const std::byte> values,
-                                 std::uint64_t checksum);
+  void restore_remainder(RecordId record, std::span<const std::byte> values,
+                         std::uint64_t checksum);
 
   /// The updates that a record has had, which Adam's bias correction uses.
-  [[nodiscard]] virtual std::int64_t step_count(RecordId record);
-  virtual void set_step_count(RecordId record, std::int64_t count);
+  [[nodiscard]] std::int64_t step_count(RecordId record);
+  void set_step_count(RecordId record, std::int64_t count);
 
   /// Starts to write the records as their queued updates leave them, and returns. Later changes
   /// wait for the parts that are not yet read. Until the result is ready, `folder` holds what it
   /// held. A save first waits for the one before it, and so does the runtime's end.
-  [[nodiscard]] virtual Saving save(const std::filesystem::path& folder,
-                                    std::span<const NamedRecord> records,
-                                    std::vector<NamedBytes> others = {});
+  [[nodiscard]] Saving save(const std::filesystem::path& folder,
+                            std::span<const NamedRecord> records,
+                            std::vector<NamedBytes> others = {});
 
   /// Reads the checkpoint twice: to check all of it, and only then into the records. Until then,
   /// `cancelled`, which must not throw, is asked between tensors. State that the checkpoint lacks
   /// is cleared.
-  virtual void load(const Checkpoint& checkpoint, std::span<const NamedRecord> records,
-                    const std::function<bool()>& cancelled = {});
+  void load(const Checkpoint& checkpoint, std::span<const NamedRecord> records,
+            const std::function<bool()>& cancelled = {});
 
   /// Waits for the records' queued updates, and moves them to the front. False on timeout.
-  virtual bool wait(std::span<const RecordId> records, Timeout timeout = kForever);
+  bool wait(std::span<const RecordId> records, Timeout timeout = kForever);
 
   /// Waits for all queued updates, their disk writes and the device. False on timeout.
-  virtual bool synchronize(Timeout timeout = kForever);
+  bool synchronize(Timeout timeout = kForever);
 
   /// Does not wait for updates, and works after an error too.
   [[nodiscard]] Stats stats();
 
  protected:
-  static const CheckpointFiles& files_of(const Checkpoint& checkpoint) {
-    return *checkpoint.files_;
-  }
-
- private:
-  std::shared_ptr<Core> core_;
+  std::shared_ptr<Backend> backend_;
 };
 
 }  // namespace tierflow

@@ -1,6 +1,7 @@
 #include "runtime/arguments.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/text.h"
 
@@ -63,12 +64,15 @@ void check_slice(const Record& record, const Slice& slice) {
               std::min(slice.elements, 2 * kMostElements) * each);
 }
 
-void check_clearable(Field field) {
-  if (field == Field::weight) throw UsageError("a weight cannot be cleared; write zeros to it");
-}
-
-void check_step_count(std::int64_t count) {
-  if (count < 0) throw UsageError(concat("a step count cannot be ", count));
+void check_groups(Backend& backend, std::span<const Group> groups) {
+  std::unordered_set<RecordId> seen;
+  for (const Group& group : groups) {
+    for (const RecordId id : group.records) {
+      const Record& record = backend.at(id);
+      if (seen.insert(id).second) continue;
+      throw UsageError(concat(record.demand.name, " appears twice in one step"));
+    }
+  }
 }
 
 }  // namespace tierflow

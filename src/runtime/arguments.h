@@ -5,8 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "store/record.h"
-#include "tierflow/runtime.h"
+#include "runtime/backend.h"
 
 namespace tierflow {
 
@@ -21,7 +20,6 @@ Demand demand_of(const TensorSpec& tensor, std::span<const Field> fields = {});
 void check_range(const Record& record, std::size_t each, std::size_t first, std::size_t bytes,
                  bool whole = false);
 void check_slice(const Record& record, const Slice& slice);
-void check_clearable(Field field);
-void check_step_count(std::int64_t count);
+void check_groups(Backend& backend, std::span<const Group> groups);
 
 }  // namespace tierflow

@@ -1,7 +1,5 @@
 #include "runtime/core.h"
 
-#include <unistd.h>
-
 #include <utility>
 
 #include "base/rounding.h"
@@ -12,6 +10,13 @@
 
 namespace tierflow {
 namespace {
+
+using Until = Pipeline::Until;
+
+Pipeline::Deadline deadline_after(Runtime::Timeout timeout) {
+  constexpr std::chrono::years kAsGoodAsForever{100};
+  return timeout > kAsGoodAsForever ? Pipeline::kNever : Clock::now() + timeout;
+}
 
 void check_not_leased(const Monitor::Lock& /*lock*/, const Record& record, const char* action) {
   if (record.leases == 0) return;
@@ -32,8 +37,8 @@ Core::Core(const Config& config, Parts parts)
       gradients(*context, store),
       cache(*context, store),
       pipeline(*context),
-      saver_(*context, pipeline, *files),
-      process_(getpid()) {
+      saver_(*context, pipeline, *files) {
+  compute_tracer = context->tracer.get();
   context->chunk_elements = budgets.chunk_elements;
 }
 
@@ -46,19 +51,6 @@ Core::~Core() {
     // A failed device runs nothing more, so its memory can go.
   }
 }
-
-std::unique_lock<std::mutex> Core::take_turn() {
-  if (forked()) {
-    throw UsageError(
-        "offloaded tensors cannot be used in a forked process, such as a DataLoader worker");
-  }
-  if (calling_back_ == std::this_thread::get_id()) {
-    throw UsageError("offloaded tensors cannot be used by a signal handler while they are loaded");
-  }
-  return std::unique_lock(calls_);
-}
-
-bool Core::forked() const { return getpid() != process_; }
 
 void Core::change_plan(const std::vector<Demand>& demands, const Plan& plan) {
   saver_.wait();
@@ -97,6 +89,24 @@ void Core::rearrange(const std::vector<Demand>& demands, const Plan& plan) {
   pipeline.attach(plan);
   gradients.attach(plan);
   cache.attach(plan);
+}
+
+std::vector<RecordId> Core::add(std::span<const TensorSpec> specs) {
+  std::vector<Demand> demands = store.demands();
+  std::vector<RecordId> ids;
+  for (const TensorSpec& spec : specs) {
+    ids.push_back(static_cast<RecordId>(demands.size()));
+    demands.push_back(demand_of(spec));
+  }
+  change_plan(demands, make_plan(demands, budgets));
+  for (std::size_t i = 0; i < ids.size(); ++i) set_types(store.at(ids[i]), specs[i]);
+  return ids;
+}
+
+void Core::expect(std::span<const TensorSpec> specs, std::span<const Field> wanted) {
+  std::vector<Demand> demands = store.demands();
+  for (const TensorSpec& spec : specs) demands.push_back(demand_of(spec, wanted));
+  expect(demands, budgets);
 }
 
 void Core::expect(std::span<const Demand> demands, const Budgets& within) {
@@ -143,21 +153,40 @@ void Core::reserve(Record& record, Field field) {
   change_plan(demands, make_plan(demands, budgets));
 }
 
-Record& Core::settled(RecordId id, Pipeline::Until until) {
-  Record* record = &store.at(id);
+Record& Core::settled(Record& record, Until until) {
   Monitor::Lock lock = context->monitor.lock();
-  pipeline.wait(lock, {&record, 1}, until);
-  return *record;
+  pipeline.wait(lock, std::array{&record}, until);
+  return record;
 }
 
-void Core::change_weight(Record& record, const std::function<void()>& write) {
+Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
+  std::vector<Record*> records;
+  std::vector<WeightCache::Request> requests;
+  for (const Slice& slice : slices) {
+    Record& record = *records.emplace_back(&store.at(slice.record));
+    const std::size_t each = element_bytes(record.dtype);
+    fields.realize(record, Field::weight);
+    requests.push_back({&record, slice.first_element * each, slice.elements * each});
+  }
   Monitor::Lock lock = context->monitor.lock();
-  check_not_leased(lock, record, "write a weight");
-  cache.invalidate(lock, record);
-  lock.unlock();
-  write();
-  lock.lock();
-  record.changing = false;
+  pipeline.wait(lock, records, Until::published);
+  return cache.acquire(lock, requests, stream);
+}
+
+void Core::accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
+                      Stream stream) {
+  reserve(settled(record, Until::published), Field::gradient);
+  gradients.accumulate(record, dtype, bytes, stream);
+  if (!context->device->discrete()) heap.handed_over(bytes.size());
+}
+
+GradientInfo Core::gradient_info(Record& record) {
+  return gradients.info(settled(record, Until::published));
+}
+
+void Core::scale_gradient(Record& record, double factor) {
+  reserve(settled(record, Until::published), Field::gradient);
+  fields.scale_gradient(record, factor);
 }
 
 void Core::step(std::span<const Group> groups, Stream stream) {
@@ -166,22 +195,19 @@ void Core::step(std::span<const Group> groups, Stream stream) {
   std::vector<Record*> records;
   for (const Group& group : groups) {
     for (const RecordId id : group.records) {
-      Record& record = store.at(id);
-      if (std::exchange(hyper_of[id], &group.hyper) != nullptr) {
-        throw UsageError(concat(record.demand.name, " appears twice in one step"));
-      }
+      hyper_of[id] = &group.hyper;
       reservations.push_back({id, moment_count(group.hyper)});
-      records.push_back(&record);
+      records.push_back(&store.at(id));
     }
   }
   reserve(reservations);
 
   Monitor::Lock lock = context->monitor.lock();
   for (const Record* record : records) check_not_leased(lock, *record, "step");
-  pipeline.wait(lock, records, Pipeline::Until::written);
+  pipeline.wait(lock, records, Until::written);
   for (Record* record : records) {
     if (record->residence == Residence::device) {
-      pipeline.wait(lock, {&record, 1}, Pipeline::Until::saved);
+      pipeline.wait(lock, {&record, 1}, Until::saved);
     }
     const Home& gradient = record->homes[Field::gradient];
     context->monitor.stall(lock, Awaited::gradients, [&] { return gradient.pending_writes == 0; });
@@ -213,6 +239,23 @@ void Core::step(std::span<const Group> groups, Stream stream) {
   }
   ++steps_;
   context->monitor.changed.notify_all();
+  lock.unlock();
+  flush_trace();
+}
+
+bool Core::wait(std::span<Record* const> records, Runtime::Timeout timeout) {
+  Monitor::Lock lock = context->monitor.lock();
+  return pipeline.wait(lock, records, Until::published, deadline_after(timeout));
+}
+
+bool Core::synchronize(Runtime::Timeout timeout) {
+  Monitor::Lock lock = context->monitor.lock();
+  if (!pipeline.wait_for_all(lock, deadline_after(timeout))) return false;
+  lock.unlock();
+  gradients.flush();
+  context->device->drain();
+  flush_trace();
+  return true;
 }
 
 void Core::release(std::span<const PieceId> pieces,
@@ -233,6 +276,51 @@ Event Core::end_of_use(std::span<const std::span<const std::byte>> weights,
   }
 }
 
+// A queued update has its own note of what was blank, so there is nothing to wait for.
+void Core::clear(Record& record, Field field) { Fields::clear(record, field); }
+
+void Core::read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) {
+  const bool is_state = field != Field::weight && field != Field::gradient;
+  fields.read(settled(record, is_state ? Until::written : Until::published), field, first, bytes);
+}
+
+void Core::write(Record& record, Field field, std::size_t first, std::span<const std::byte> bytes) {
+  reserve(settled(record, Until::saved), field);
+  const auto change = [&] { fields.write(record, field, first, bytes); };
+  field == Field::weight ? change_weight(record, change) : change();
+  heap.handed_over(bytes.size());
+}
+
+void Core::read_master(Record& record, std::span<float> masters) {
+  fields.read_master(settled(record, Until::written), masters);
+}
+
+void Core::write_master(Record& record, std::span<const float> masters) {
+  reserve(settled(record, Until::saved), Field::remainder);
+  change_weight(record, [&] { fields.write_master(record, masters); });
+  heap.handed_over(masters.size_bytes());
+}
+
+std::uint64_t Core::remainder_checksum(Record& record) {
+  return fields.remainder_checksum(settled(record, Until::published));
+}
+
+void Core::restore_remainder(Record& record, std::span<const std::byte> bytes,
+                             std::uint64_t checksum) {
+  reserve(settled(record, Until::saved), Field::remainder);
+  fields.restore_remainder(record, bytes, checksum);
+}
+
+void Core::change_weight(Record& record, const std::function<void()>& change) {
+  Monitor::Lock lock = context->monitor.lock();
+  check_not_leased(lock, record, "write a weight");
+  cache.invalidate(lock, record);
+  lock.unlock();
+  change();
+  lock.lock();
+  record.changing = false;
+}
+
 Saving Core::save(const std::filesystem::path& folder, std::span<const NamedRecord> records,
                   std::vector<NamedBytes> others) {
   const std::span<std::byte> memory = transfer_memory();
@@ -248,12 +336,7 @@ void Core::load(const CheckpointFiles& checkpoint, std::span<const NamedRecord> 
   std::vector<Demand> demands = store.demands();
   restorer.add_demands(demands);
   const Plan plan = make_plan(demands, budgets);
-  restorer.verify([&] {
-    calling_back_ = std::this_thread::get_id();
-    const bool is_cancelled = cancelled && cancelled();
-    calling_back_ = std::thread::id();
-    return is_cancelled;
-  });
+  restorer.verify([&] { return cancelled && cancelled(); });
   // This leaves the pipeline and the device idle, with nothing leased.
   change_plan(demands, plan);
 

@@ -34,8 +34,8 @@ void Gatherer::finish() {
   for (Whole& whole : wholes_) finish(whole, context_.device->upload_stream());
 }
 
-WeightCache::Grant Gatherer::acquire(std::span<const Slice> slices, Stream stream,
-                                     const std::function<void()>& meet) {
+Grant Gatherer::acquire(std::span<const Slice> slices, Stream stream,
+                        const std::function<void()>& meet) {
   take_back();
   std::vector<Whole*> wholes;
   for (const Slice& slice : slices) {
@@ -61,7 +61,7 @@ WeightCache::Grant Gatherer::acquire(std::span<const Slice> slices, Stream strea
     if (!wants_.empty()) meet();
   }
 
-  WeightCache::Grant grant;
+  Grant grant;
   for (std::size_t i = 0; i < wholes.size(); ++i) {
     Whole& whole = *wholes[i];
     finish(whole, stream);

@@ -38,8 +38,7 @@ class Gatherer {
   void finish();
 
   /// As in `WeightCache`. `meet` has all ranks `serve` what `take_wants` gives.
-  WeightCache::Grant acquire(std::span<const Slice> slices, Stream stream,
-                             const std::function<void()>& meet);
+  Grant acquire(std::span<const Slice> slices, Stream stream, const std::function<void()>& meet);
   void release(std::span<const PieceId> pieces, const Event& done);
 
   [[nodiscard]] std::vector<Want> take_wants() { return std::exchange(wants_, {}); }

@@ -184,10 +184,9 @@ void Reducer::share_summaries() {
   channel_.attempt([&] {
     for (const RecordId id : changed_) {
       Found& found = mine.emplace_back(Found{id, {}});
-      tensors_.for_each_own(tensors_[id], [&](const Record& own) {
-        Record& record = core_.settled(own.id, Pipeline::Until::published);
-        static_cast<void>(core_.gradients.info(record));
-        found.summary.merge(record.gradient.summary);
+      tensors_.for_each_own(tensors_[id], [&](Record& own) {
+        static_cast<void>(core_.gradient_info(own));
+        found.summary.merge(own.gradient.summary);
       });
       tensors_[id].gradient.summary = {};
     }

@@ -4,7 +4,6 @@
 
 #include "base/checksum.h"
 #include "base/text.h"
-#include "runtime/arguments.h"
 #include "shard/shards.h"
 
 namespace tierflow {
@@ -16,23 +15,10 @@ std::string describe(const char* verb, const Sharded& tensor, const Source& sour
                 range.end());
 }
 
-}  // namespace
-
-void clear_shards(Shards& shards, RecordId record, Field field) {
-  check_clearable(field);
-  Sharded& tensor = shards.tensors.at(record);
-  if (field == Field::gradient) return shards.reducer.clear(tensor);
-  // Another rank may still be reading it.
-  shards.meetings.call(describe("clear", tensor, {record, field}, {0, tensor.demand.elements}));
-  Fields::clear(tensor, field);
-  shards.tensors.for_each_local(tensor, field, [&](Record& own) { Fields::clear(own, field); });
-}
-
 void read_shards(Shards& shards, const Source& source, std::size_t first,
                  std::span<std::byte> values) {
   const Sharded& tensor = shards.tensors.at(source.tensor);
   const std::size_t each = source.bytes_each(tensor);
-  check_range(tensor, each, first, values.size(), source.master);
   const Range range{first, values.size() / each};
   const auto copy = [&](std::span<const std::byte> part) {
     std::ranges::copy(part, values.begin());
@@ -50,7 +36,6 @@ void write_shards(Shards& shards, const Source& source, std::size_t first,
                   std::span<const std::byte> values) {
   Sharded& tensor = shards.tensors.at(source.tensor);
   const std::size_t each = source.bytes_each(tensor);
-  check_range(tensor, each, first, values.size(), source.master);
   if (values.empty()) return;
   if (source.field == Field::weight) shards.gatherer.check_unused(tensor, "write a weight");
   if (source.field == Field::gradient) shards.reduce();
@@ -75,6 +60,7 @@ void write_shards(Shards& shards, const Source& source, std::size_t first,
   shards.reducer.share_summaries();
 }
 
+/// Reads the whole weight.
 std::uint64_t weight_checksum(Shards& shards, const Sharded& tensor) {
   Checksum checksum;
   shards.meetings.read({tensor.id}, {0, tensor.demand.elements},
@@ -82,12 +68,59 @@ std::uint64_t weight_checksum(Shards& shards, const Sharded& tensor) {
   return checksum.value();
 }
 
+/// The remainder counts if the whole weight has this checksum. No part of it has, so the local
+/// records keep theirs aside until they are told.
 void await_weight(Shards& shards, Sharded& tensor, std::uint64_t checksum) {
   tensor.awaited_checksum.reset();
   if (weight_checksum(shards, tensor) != checksum) tensor.awaited_checksum = checksum;
   shards.tensors.for_each_local(tensor, Field::remainder, [&](Record& own) {
     own.awaited_checksum = tensor.awaited_checksum;
   });
+}
+
+}  // namespace
+
+void Shards::clear(Record& record, Field field) {
+  Sharded& tensor = tensors[record.id];
+  if (field == Field::gradient) return reducer.clear(tensor);
+  // Another rank may still be reading it.
+  meetings.call(describe("clear", tensor, {record.id, field}, {0, tensor.demand.elements}));
+  Fields::clear(tensor, field);
+  tensors.for_each_local(tensor, field, [&](Record& own) { Fields::clear(own, field); });
+}
+
+void Shards::read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) {
+  read_shards(*this, {record.id, field}, first, bytes);
+}
+
+void Shards::write(Record& record, Field field, std::size_t first,
+                   std::span<const std::byte> bytes) {
+  write_shards(*this, {record.id, field}, first, bytes);
+  if (field == Field::weight && record.awaited_checksum) {
+    await_weight(*this, tensors[record.id], *record.awaited_checksum);
+  }
+}
+
+void Shards::read_master(Record& record, std::span<float> masters) {
+  read_shards(*this, {record.id, Field::weight, true}, 0, std::as_writable_bytes(masters));
+}
+
+void Shards::write_master(Record& record, std::span<const float> masters) {
+  write_shards(*this, {record.id, Field::weight, true}, 0, std::as_bytes(masters));
+  record.homes[Field::remainder].blank = record.dtype == DType::fp32;
+  record.awaited_checksum.reset();
+}
+
+std::uint64_t Shards::remainder_checksum(Record& record) {
+  return record.awaited_checksum ? *record.awaited_checksum
+                                 : weight_checksum(*this, tensors[record.id]);
+}
+
+void Shards::restore_remainder(Record& record, std::span<const std::byte> bytes,
+                               std::uint64_t checksum) {
+  write_shards(*this, {record.id, Field::remainder}, 0, bytes);
+  await_weight(*this, tensors[record.id],
+               channel.exchange(Message().put(checksum))[0].take<std::uint64_t>());
 }
 
 }  // namespace tierflow

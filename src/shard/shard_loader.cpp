@@ -48,52 +48,49 @@ void read_own_parts(Shards& shards, const Restorer::Target& target) {
 
 }  // namespace
 
-void load_shards(Shards& shards, const CheckpointFiles& checkpoint,
-                 std::span<const NamedRecord> records, const std::function<bool()>& cancelled) {
-  Core& core = *shards.core;
-  Channel& channel = shards.channel;
+void Shards::load(const CheckpointFiles& checkpoint, std::span<const NamedRecord> records,
+                  const std::function<bool()>& cancelled) {
   Checksum contents;
   for (const auto& tensor : checkpoint.all()) {
     contents.add(std::as_bytes(std::span(&tensor.checksum, 1)));
   }
   std::string subject = concat("load a checkpoint\none with the checksum ", contents.value());
   for (const NamedRecord& named : records) {
-    shards.gatherer.check_unused(shards.tensors.at(named.record), "load");
+    gatherer.check_unused(tensors.at(named.record), "load");
     subject += concat('\n', named.key, " for record ", named.record,
                       named.with_state ? " with state" : "", named.with_master ? "" : " rounded");
   }
-  shards.meetings.call(subject);
+  meetings.call(subject);
 
   std::optional<Restorer> restorer;
   channel.agree([&] {
     restorer.emplace(
-        *core.context, [&](RecordId id) -> Record& { return shards.tensors.at(id); }, checkpoint,
-        records, *core.files, core.call([&] { return core.transfer_memory(); }));
+        *core->context, [&](RecordId id) -> Record& { return tensors.at(id); }, checkpoint, records,
+        *core->files, core->call([&] { return core->transfer_memory(); }));
     restorer->verify([&] { return cancelled && cancelled(); }, channel.rank(), channel.size());
   });
-  std::vector<Demand> wholes = shards.tensors.demands();
+  std::vector<Demand> wholes = tensors.demands();
   restorer->add_demands(wholes);
-  shards.reserve(wholes);
+  reserve(wholes);
 
   restorer->reset();
   channel.attempt([&] {
     for (const NamedRecord& named : records) {
-      const Sharded& tensor = shards.tensors[named.record];
+      const Sharded& tensor = tensors[named.record];
       for (const Field field : kStateFields) {
         if (!tensor.homes[field].blank) continue;
-        shards.tensors.for_each_local(tensor, field,
-                                      [&](Record& own) { Fields::clear(own, field); });
+        tensors.for_each_local(tensor, field, [&](Record& own) { Fields::clear(own, field); });
       }
     }
-    for (const Restorer::Target& target : restorer->targets()) read_own_parts(shards, target);
+    for (const Restorer::Target& target : restorer->targets()) read_own_parts(*this, target);
   });
   for (const Restorer::Target& target : restorer->targets()) {
     target.record->homes[target.field].blank = false;
     if (target.keeps_remainder) target.record->homes[Field::remainder].blank = false;
   }
   for (const NamedRecord& named : records) {
-    const Sharded& tensor = shards.tensors[named.record];
-    shards.values.publish(tensor, {0, tensor.stripes.size()});
+    const Sharded& tensor = tensors[named.record];
+    values.publish(tensor, {0, tensor.stripes.size()});
   }
   channel.exchange();
 }

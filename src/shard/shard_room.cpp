@@ -60,60 +60,63 @@ std::vector<Demand> demands_with(Shards& shards, std::span<const Reservation> re
   return wholes;
 }
 
-std::vector<RecordId> add_shards(Shards& shards, std::span<const TensorSpec> specs) {
-  std::vector<RecordId> ids;
-  if (specs.empty()) return ids;
-  const std::size_t window_bytes = window_bytes_with(shards, specs);
-  shards.meetings.call("add tensors" + describe(specs));
-  free_unused(shards);
+std::vector<RecordId> Shards::add(std::span<const TensorSpec> specs) {
+  const std::size_t new_bytes = window_bytes_with(*this, specs);
+  meetings.call("add tensors" + describe(specs));
+  free_unused(*this);
 
-  const std::size_t count = shards.tensors.size();
-  const std::size_t old_bytes = shards.gatherer.window_bytes();
+  const std::size_t count = tensors.size();
+  const std::size_t old_bytes = gatherer.window_bytes();
   try {
-    shards.channel.agree([&] {
-      if (window_bytes != old_bytes) shards.gatherer.resize(0);
-      shards.core->call([&] { shards.core->budgets = budgets_with(shards, window_bytes); });
-      shards.tensors.add(specs);
-      shards.core->call([&] { shards.wire.allocate(); });
-      if (window_bytes != old_bytes) shards.gatherer.resize(window_bytes);
+    channel.agree([&] {
+      if (new_bytes != old_bytes) gatherer.resize(0);
+      core->call([&] { core->budgets = budgets_with(*this, new_bytes); });
+      tensors.add(specs);
+      core->call([&] { wire.allocate(); });
+      if (new_bytes != old_bytes) gatherer.resize(new_bytes);
     });
   } catch (const Error&) {
-    shards.channel.attempt([&] {
-      shards.tensors.keep_first(count);
-      shards.core->call([&] { shards.core->budgets = budgets_with(shards, old_bytes); });
-      if (shards.gatherer.window_bytes() != old_bytes) shards.gatherer.resize(old_bytes);
+    channel.attempt([&] {
+      tensors.keep_first(count);
+      core->call([&] { core->budgets = budgets_with(*this, old_bytes); });
+      if (gatherer.window_bytes() != old_bytes) gatherer.resize(old_bytes);
     });
     throw;
   }
+  std::vector<RecordId> ids;
   while (ids.size() < specs.size()) ids.push_back(static_cast<RecordId>(count + ids.size()));
   return ids;
 }
 
-void expect_shards(Shards& shards, std::span<const TensorSpec> specs, std::optional<int> moments) {
-  const std::vector<Field> fields = moments ? fields_for(*moments) : std::vector<Field>();
+void Shards::remove(std::span<const RecordId> records) {
+  for (const RecordId id : records) gatherer.check_unused(tensors.at(id), "remove it");
+  for (const RecordId id : records) tensors[id].removed = true;
+}
+
+void Shards::expect(std::span<const TensorSpec> specs, std::span<const Field> wanted) {
   std::vector<Demand> wholes;
-  for (const TensorSpec& spec : specs) wholes.push_back(demand_of(spec, fields));
-  shards.meetings.call("make room for tensors" + describe(specs));
-  shards.channel.agree([&] {
-    shards.core->call([&] {
-      std::vector<Demand> demands = shards.core->store.demands();
-      for (Demand& part : shards.sharding.demands(wholes)) demands.push_back(std::move(part));
-      shards.core->expect(demands, budgets_with(shards, window_bytes_with(shards, specs)));
+  for (const TensorSpec& spec : specs) wholes.push_back(demand_of(spec, wanted));
+  meetings.call("make room for tensors" + describe(specs));
+  channel.agree([&] {
+    core->call([&] {
+      std::vector<Demand> demands = core->store.demands();
+      for (Demand& part : sharding.demands(wholes)) demands.push_back(std::move(part));
+      core->expect(demands, budgets_with(*this, window_bytes_with(*this, specs)));
     });
   });
 }
 
-void reserve_shards(Shards& shards, std::span<const Reservation> reservations) {
+void Shards::reserve(std::span<const Reservation> reservations) {
   std::string subject = "make room for training";
   for (const Reservation& one : reservations) {
-    subject += concat('\n', shards.tensors.at(one.record).demand.name, " with ",
+    subject += concat('\n', tensors.at(one.record).demand.name, " with ",
                       fields_for(one.moments).size(), " fields");
   }
-  shards.meetings.call(subject);
-  free_unused(shards);
-  const std::vector<Demand> wholes = demands_with(shards, reservations);
-  shards.channel.agree([&] { shards.tensors.make_room(wholes); });
-  shards.tensors.settle(wholes);
+  meetings.call(subject);
+  free_unused(*this);
+  const std::vector<Demand> wholes = demands_with(*this, reservations);
+  channel.agree([&] { tensors.make_room(wholes); });
+  tensors.settle(wholes);
 }
 
 }  // namespace tierflow

@@ -184,22 +184,22 @@ class ShardSaver {
 
 }  // namespace
 
-void save_shards(Shards& shards, const std::filesystem::path& path,
-                 std::span<const NamedRecord> records, std::vector<NamedBytes> others) {
+Saving Shards::save(const std::filesystem::path& folder, std::span<const NamedRecord> records,
+                    std::vector<NamedBytes> others) {
   std::vector<Origin> origins;
   for (const NamedRecord& named : records) {
-    add_record(shards.tensors.at(named.record), named, origins);
+    add_record(tensors.at(named.record), named, origins);
   }
   std::string subject = "save a checkpoint";
   for (const Origin& origin : origins) {
     subject += concat('\n', origin.tensor.key, " in ", origin.tensor.info.dtype);
     if (origin.record != nullptr) subject += concat(" (record ", origin.record->id, ')');
   }
-  shards.meetings.call(subject);
+  meetings.call(subject);
 
   const auto common = static_cast<std::ptrdiff_t>(origins.size());
-  shards.channel.agree([&] {
-    if (shards.channel.rank() != 0) return;
+  channel.agree([&] {
+    if (channel.rank() != 0) return;
     for (NamedBytes& named : others) origins.push_back(from_bytes(std::move(named)));
     check_keys(origins);
   });
@@ -207,7 +207,10 @@ void save_shards(Shards& shards, const std::filesystem::path& path,
                           std::make_move_iterator(origins.end()));
   origins.resize(common);
   const FileSizeSignalBlock blocked;
-  ShardSaver(shards, std::move(origins), std::move(own)).run(path);
+  ShardSaver(*this, std::move(origins), std::move(own)).run(folder);
+  std::promise<void> saved;
+  saved.set_value();
+  return saved.get_future();
 }
 
 }  // namespace tierflow

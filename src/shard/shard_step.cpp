@@ -1,8 +1,8 @@
-// The ranks check that they would take the same step, and each updates its own shards.
+// The calls of a training step. The ranks check that they would take the same step, and each
+// updates its own shards.
 
 #include <cmath>
 #include <iomanip>
-#include <set>
 
 #include "base/text.h"
 #include "runtime/arguments.h"
@@ -59,14 +59,10 @@ std::vector<Sharded*> agree_on_step(Shards& shards, std::span<const Group> group
   std::string subject = "step";
   std::vector<Sharded*> stepped;
   std::vector<Reservation> reservations;
-  std::set<RecordId> seen;
   for (const Group& group : groups) {
     subject += describe(group.hyper);
     for (const RecordId id : group.records) {
       Sharded& tensor = *stepped.emplace_back(&shards.tensors.at(id));
-      if (!seen.insert(id).second) {
-        throw UsageError(concat(tensor.demand.name, " appears twice in one step"));
-      }
       shards.gatherer.check_unused(tensor, "step");
       subject += concat('\n', tensor.demand.name, " (record ", id, ") after ", tensor.step_count,
                         " steps", tensor.homes[Field::gradient].blank ? ", zeroed" : "");
@@ -82,16 +78,49 @@ std::vector<Sharded*> agree_on_step(Shards& shards, std::span<const Group> group
 
 }  // namespace
 
-void step_shards(Shards& shards, std::span<const Group> groups, Stream stream) {
-  shards.reduce();
-  const std::vector<Sharded*> stepped = agree_on_step(shards, groups);
+Grant Shards::acquire(std::span<const Slice> slices, Stream stream) {
+  return gatherer.acquire(slices, stream, [&] { meetings.meet(Point::fetch); });
+}
+
+void Shards::release(std::span<const PieceId> pieces,
+                     std::span<const std::span<const std::byte>> weights, Stream stream) noexcept {
+  gatherer.release(pieces, core->end_of_use(weights, stream));
+}
+
+void Shards::accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
+                        Stream stream) {
+  unreduced = true;
+  // Half a gradient cannot be taken back, so every error ends the runtime.
+  channel.attempt([&] { reducer.accumulate(tensors[record.id], dtype, bytes, stream, deferring); });
+  channel.throw_if_ended();
+}
+
+GradientInfo Shards::gradient_info(Record& record) {
+  reduce();
+  return info_of(record.gradient);
+}
+
+void Shards::scale_gradient(Record& record, double factor) {
+  Sharded& tensor = tensors[record.id];
+  reduce();
+  if (tensor.homes[Field::gradient].blank && std::isfinite(factor)) return;
+  tensors.reserve(tensor, Field::gradient);
+  tensors.for_each_own(tensor, [&](Record& own) { core->scale_gradient(own, factor); });
+  tensor.homes[Field::gradient].blank = false;
+  tensor.gradient.scale *= factor;
+  tensor.history.factor *= factor;
+}
+
+void Shards::step(std::span<const Group> groups, Stream stream) {
+  reduce();
+  const std::vector<Sharded*> stepped = agree_on_step(*this, groups);
   std::vector<Group> own_groups;
   for (const Group& group : groups) {
     Group& own_group = own_groups.emplace_back(Group{group.hyper, {}});
     for (const RecordId id : group.records) {
-      Sharded& tensor = shards.tensors[id];
-      shards.channel.attempt([&] {
-        shards.tensors.for_each_own(tensor, [&](Record& own) {
+      Sharded& tensor = tensors[id];
+      channel.attempt([&] {
+        tensors.for_each_own(tensor, [&](Record& own) {
           own.step_count = tensor.step_count;
           own_group.records.push_back(own.id);
         });
@@ -102,10 +131,27 @@ void step_shards(Shards& shards, std::span<const Group> groups, Stream stream) {
       const UpdateJob counted(tensor, group.hyper);
     }
   }
-  shards.channel.attempt([&] { shards.tensors.local.step(own_groups, stream); });
-  shards.gatherer.stepped();
-  for (const Sharded* tensor : stepped) shards.values.publish(*tensor, {0, tensor->stripes.size()});
-  shards.channel.exchange();
+  channel.attempt([&] { tensors.local.step(own_groups, stream); });
+  gatherer.stepped();
+  for (const Sharded* tensor : stepped) values.publish(*tensor, {0, tensor->stripes.size()});
+  channel.exchange();
+}
+
+bool Shards::wait(std::span<Record* const> records, Runtime::Timeout timeout) {
+  std::vector<RecordId> own;
+  for (const Record* record : records) {
+    tensors.for_each_own(tensors[record->id], [&](const Record& part) { own.push_back(part.id); });
+  }
+  return tensors.local.wait(own, timeout);
+}
+
+bool Shards::synchronize(Runtime::Timeout timeout) {
+  if (!tensors.local.synchronize(timeout)) return false;
+  meetings.meet(Point::synchronize);
+  gatherer.finish();
+  reducer.complete();
+  channel.throw_if_ended();
+  return tensors.local.synchronize();
 }
 
 }  // namespace tierflow

@@ -7,18 +7,42 @@
 
 namespace tierflow {
 
-/// The parts of one rank's sharded runtime. They belong to the current caller.
-struct Shards {
-  Shards(std::shared_ptr<Core> started, Channel opened, const Sharding& agreed)
-      : core(std::move(started)),
-        channel(std::move(opened)),
-        sharding(agreed),
-        wire(*core->context, channel, sharding),
-        tensors(core, sharding),
-        gatherer(*core->context, sharding, channel, wire, tensors),
-        reducer(*core, sharding, channel, wire, tensors, [this] { meetings.meet(Point::bucket); }),
-        values(*core, sharding, channel, wire, tensors, gatherer),
-        meetings(*core, channel, gatherer, reducer, values) {}
+/// One rank's end of a sharded runtime, whose bytes a `Core` holds. `ShardedRuntime` says which
+/// ranks make each call. The parts belong to the current caller.
+struct Shards final : Backend {
+  Shards(std::shared_ptr<Core> started, Channel opened, const Sharding& agreed);
+  ~Shards() override;
+
+  Core& local() override { return *core; }
+  Record& at(RecordId id) override { return tensors.at(id); }
+  std::size_t window_bytes() override { return gatherer.window_bytes(); }
+  void release(std::span<const PieceId> pieces, std::span<const std::span<const std::byte>> weights,
+               Stream stream) noexcept override;
+  std::vector<RecordId> add(std::span<const TensorSpec> specs) override;
+  void remove(std::span<const RecordId> records) override;
+  void expect(std::span<const TensorSpec> specs, std::span<const Field> wanted) override;
+  void reserve(std::span<const Reservation> reservations) override;
+  Grant acquire(std::span<const Slice> slices, Stream stream) override;
+  void accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
+                  Stream stream) override;
+  GradientInfo gradient_info(Record& record) override;
+  void scale_gradient(Record& record, double factor) override;
+  void step(std::span<const Group> groups, Stream stream) override;
+  bool wait(std::span<Record* const> records, Runtime::Timeout timeout) override;
+  bool synchronize(Runtime::Timeout timeout) override;
+  void clear(Record& record, Field field) override;
+  void read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) override;
+  void write(Record& record, Field field, std::size_t first,
+             std::span<const std::byte> bytes) override;
+  void read_master(Record& record, std::span<float> masters) override;
+  void write_master(Record& record, std::span<const float> masters) override;
+  std::uint64_t remainder_checksum(Record& record) override;
+  void restore_remainder(Record& record, std::span<const std::byte> bytes,
+                         std::uint64_t checksum) override;
+  Saving save(const std::filesystem::path& folder, std::span<const NamedRecord> records,
+              std::vector<NamedBytes> others) override;
+  void load(const CheckpointFiles& checkpoint, std::span<const NamedRecord> records,
+            const std::function<bool()>& cancelled) override;
 
   /// All ranks call. Makes room for `wholes` on all of them, or throws on all.
   void reserve(const std::vector<Demand>& wholes) {
@@ -47,31 +71,15 @@ struct Shards {
   Values values;
   Meetings meetings;
   bool unreduced = false;  ///< Gradients may be on their way.
-};
+  bool deferring = false;  ///< Backward passes are not the step's last.
 
-// These are the calls of `Runtime` with the same names. `ShardedRuntime` says which ranks call.
-std::vector<RecordId> add_shards(Shards& shards, std::span<const TensorSpec> specs);
-void expect_shards(Shards& shards, std::span<const TensorSpec> specs, std::optional<int> moments);
-void reserve_shards(Shards& shards, std::span<const Reservation> reservations);
-void step_shards(Shards& shards, std::span<const Group> groups, Stream stream);
-void clear_shards(Shards& shards, RecordId record, Field field);
-void read_shards(Shards& shards, const Source& source, std::size_t first,
-                 std::span<std::byte> values);
-void write_shards(Shards& shards, const Source& source, std::size_t first,
-                  std::span<const std::byte> values);
-void save_shards(Shards& shards, const std::filesystem::path& path,
-                 std::span<const NamedRecord> records, std::vector<NamedBytes> others);
-void load_shards(Shards& shards, const CheckpointFiles& checkpoint,
-                 std::span<const NamedRecord> records, const std::function<bool()>& cancelled);
+ private:
+  void throw_if_ended() override;
+  void give_up() override { channel.give_up(); }
+};
 
 /// What the whole tensors would need.
 std::vector<Demand> demands_with(Shards& shards, std::span<const Reservation> reservations);
-
-/// Reads the whole weight.
-std::uint64_t weight_checksum(Shards& shards, const Sharded& tensor);
-/// The remainder counts if the whole weight has this checksum. No part of it has, so the local
-/// records keep theirs aside until they are told.
-void await_weight(Shards& shards, Sharded& tensor, std::uint64_t checksum);
 
 /// `ShardedRuntime::start`, with stand-ins for tests.
 std::shared_ptr<ShardedRuntime> start_sharded(const Config& config, std::shared_ptr<Ranks> ranks,

@@ -47,8 +47,8 @@ void Values::write(const Source& source, std::size_t first, ConstBytes values, b
   if (source.field != Field::weight && elements.count < tensor.demand.elements) {
     // So that all stripes are blank, or scaled, alike.
     channel_.attempt([&] {
-      tensors_.for_each_own(tensor, [&](const Record& own) {
-        core_.fields.realize(core_.settled(own.id, Pipeline::Until::saved), source.field);
+      tensors_.for_each_own(tensor, [&](Record& own) {
+        core_.fields.realize(core_.settled(own, Pipeline::Until::saved), source.field);
       });
     });
   }

@@ -64,8 +64,7 @@ void WeightCache::stop() {
   loader_.stop();
 }
 
-WeightCache::Grant WeightCache::acquire(Lock& lock, std::span<const Request> requests,
-                                        Stream stream) {
+Grant WeightCache::acquire(Lock& lock, std::span<const Request> requests, Stream stream) {
   std::vector<Piece*> pieces;
   for (const Request& request : requests) {
     pieces.push_back(&piece_for(request));

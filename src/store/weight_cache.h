@@ -12,6 +12,12 @@
 
 namespace tierflow {
 
+/// What a lease holds.
+struct Grant {
+  std::vector<PieceId> pieces;                      ///< For `release`.
+  std::vector<std::span<const std::byte>> weights;  ///< One for each request.
+};
+
 /// Decides which weights are in the window, and brings them and the mirrors up to date, on demand
 /// and ahead of use. Calls wait for the disk, and never for the device.
 class WeightCache {
@@ -23,10 +29,6 @@ class WeightCache {
     Record* record;
     std::size_t first_byte;
     std::size_t size_bytes;
-  };
-  struct Grant {
-    std::vector<PieceId> pieces;                      ///< For `release`.
-    std::vector<std::span<const std::byte>> weights;  ///< One for each request.
   };
 
   WeightCache(Context& context, Store& store);
