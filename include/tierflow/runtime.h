@@ -142,7 +142,12 @@ class Runtime {
   /// Multiplies the gradient. Moves no bytes: the factor is applied wherever it is next used.
   void scale_gradient(RecordId record, double factor);
 
-  /// Queues one update for each record and returns. Gradients stay as they are.
+  /// Queues one update for each record and returns. Gradients stay as they are. A step may have
+  /// many such calls, as when each layer is updated once its gradient is whole.
+  void update(std::span<const Group> groups, Stream stream = {});
+  /// Counts a step. From here on, the uses of the last step are expected again and prefetched.
+  void end_step(Stream stream = {}) { step({}, stream); }
+  /// `update`, then `end_step`.
   void step(std::span<const Group> groups, Stream stream = {});
 
   /// Sets a gradient or a moment to zero, or a remainder to "the master equals the weight". Moves

@@ -96,6 +96,16 @@ auto after_update(Body body) {
   };
 }
 
+auto with_groups(void (Runtime::*method)(std::span<const Group>, Stream)) {
+  return [method](const Closable& self, const std::vector<Group>& groups, std::uintptr_t stream) {
+    Ids records;
+    for (const Group& group : groups) {
+      records.insert(records.end(), group.records.begin(), group.records.end());
+    }
+    self.call_after(records, [&](Runtime& runtime) { (runtime.*method)(groups, Stream{stream}); });
+  };
+}
+
 void bind_life(nb::class_<Closable>& type) {
   type.def(nb::init<const Config&>())
       .def("close", &Closable::close)
@@ -147,14 +157,11 @@ void bind_training(nb::class_<Closable>& type) {
                              }))
       .def("gradient_info", after_update<>(&Runtime::gradient_info))
       .def("scale_gradient", after_update<double>(&Runtime::scale_gradient))
-      .def("step",
-           [](const Closable& self, const std::vector<Group>& groups, std::uintptr_t stream) {
-             Ids records;
-             for (const Group& group : groups) {
-               records.insert(records.end(), group.records.begin(), group.records.end());
-             }
-             self.call_after(records,
-                             [&](Runtime& runtime) { runtime.step(groups, Stream{stream}); });
+      .def("update", with_groups(&Runtime::update))
+      .def("step", with_groups(&Runtime::step))
+      .def("end_step",
+           [](const Closable& self, std::uintptr_t stream) {
+             self.call([&](Runtime& runtime) { runtime.end_step(Stream{stream}); });
            })
       .def("step_count", at_once(&Runtime::step_count))
       .def("set_step_count", at_once(&Runtime::set_step_count));

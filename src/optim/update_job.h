@@ -6,24 +6,26 @@
 
 namespace tierflow {
 
-/// One record's share of a step, fixed when `step` is called.
+/// Notes an update in the record, whose state is no longer blank afterwards.
+inline void count_update(Record& record, const Hyperparameters& hyper) {
+  ++record.step_count;
+  if (record.has(Field::remainder)) record.homes[Field::remainder].blank = false;
+  for (const Field moment : moment_fields(moment_count(hyper))) record.homes[moment].blank = false;
+}
+
+/// One update of one record, as a value. Take it before `count_update`: it keeps what the update
+/// needs to know, so the record's notes may change while it is queued.
 struct UpdateJob {
-  /// Counts the step in the record, whose state is no longer blank afterwards.
   UpdateJob(Record& target, const Hyperparameters& hyper) : record(&target) {
-    const int moments = moment_count(hyper);
     uses[Field::gradient] = true;
     uses[Field::remainder] = target.has(Field::remainder);
-    uses[Field::moment1] = moments >= 1;
-    uses[Field::moment2] = moments == 2;
+    for (const Field moment : moment_fields(moment_count(hyper))) uses[moment] = true;
     for (const Field field : kFields) blank[field] = uses[field] && target.homes[field].blank;
-    for (const Field field : kStateFields) {
-      if (uses[field]) target.homes[field].blank = false;
-    }
 
     arguments.hyper = hyper;
     arguments.moment_type = target.moment_type;
     arguments.steps_taken = target.step_count;
-    arguments.step = ++target.step_count;
+    arguments.step = target.step_count + 1;
     if (hyper.rule == Rule::sgd) arguments.step = blank[Field::moment1] ? 1 : 2;
     arguments.gradient_scale = static_cast<float>(target.gradient.scale);
     arguments.weight_type = target.dtype;

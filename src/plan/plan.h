@@ -13,6 +13,11 @@ namespace tierflow {
 /// The fields that only the optimizer uses.
 inline constexpr std::array kStateFields{Field::remainder, Field::moment1, Field::moment2};
 
+/// The fields of a rule's first `count` moments.
+inline std::span<const Field> moment_fields(int count) {
+  return std::span(kStateFields).subspan(1, count);
+}
+
 /// What one record needs.
 struct Demand {
   std::string name;

@@ -71,7 +71,7 @@ class Backend {
                           Stream stream) = 0;
   [[nodiscard]] virtual GradientInfo gradient_info(Record& record) = 0;
   virtual void scale_gradient(Record& record, double factor) = 0;
-  virtual void step(std::span<const Group> groups, Stream stream) = 0;
+  virtual void update(std::span<const Group> groups, Stream stream, bool ends_step) = 0;
   virtual bool wait(std::span<Record* const> records, Runtime::Timeout timeout) = 0;
   virtual bool synchronize(Runtime::Timeout timeout) = 0;
 

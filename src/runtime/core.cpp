@@ -189,7 +189,7 @@ void Core::scale_gradient(Record& record, double factor) {
   fields.scale_gradient(record, factor);
 }
 
-void Core::step(std::span<const Group> groups, Stream stream) {
+void Core::update(std::span<const Group> groups, Stream stream, bool ends_step) {
   std::vector<const Hyperparameters*> hyper_of(store.size());
   std::vector<Reservation> reservations;
   std::vector<Record*> records;
@@ -227,9 +227,10 @@ void Core::step(std::span<const Group> groups, Stream stream) {
       cache.invalidate(lock, *record);
     }
   }
-  cache.begin_step(lock, records);
+  cache.sort_by_next_use(lock, records);
   for (Record* record : records) {
     const UpdateJob job(*record, *hyper_of[record->id]);
+    count_update(*record, *hyper_of[record->id]);
     if (record->demand.elements == 0) continue;
     if (record->residence == Residence::device) {
       update_on_device(lock, *context->device, job, stream);
@@ -237,6 +238,8 @@ void Core::step(std::span<const Group> groups, Stream stream) {
       pipeline.enqueue(lock, job);
     }
   }
+  if (!ends_step) return;
+  cache.end_step(lock);
   ++steps_;
   context->monitor.changed.notify_all();
   lock.unlock();

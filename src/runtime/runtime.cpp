@@ -18,6 +18,15 @@ void abandon_if_forked(std::shared_ptr<Backend>& backend) {
   } const abandoned{std::move(backend)};
 }
 
+void update_in_turn(Backend& backend, std::span<const Group> groups, Stream stream,
+                    bool ends_step) {
+  backend.call([&] {
+    check_groups(backend, groups);
+    const Tracer::Interlude traced(backend.compute_tracer, stream, ends_step ? "" : "backward");
+    backend.update(groups, stream, ends_step);
+  });
+}
+
 }  // namespace
 
 Backend::Turn::Turn(Backend& backend) : backend_(backend) {
@@ -135,12 +144,12 @@ void Runtime::scale_gradient(RecordId record, double factor) {
   backend_->call([&] { backend_->scale_gradient(backend_->at(record), factor); });
 }
 
+void Runtime::update(std::span<const Group> groups, Stream stream) {
+  update_in_turn(*backend_, groups, stream, false);
+}
+
 void Runtime::step(std::span<const Group> groups, Stream stream) {
-  backend_->call([&] {
-    check_groups(*backend_, groups);
-    const Tracer::Interlude traced(backend_->compute_tracer, stream, "");
-    backend_->step(groups, stream);
-  });
+  update_in_turn(*backend_, groups, stream, true);
 }
 
 void Runtime::clear(RecordId record, Field field) {

@@ -55,8 +55,8 @@ void check_gradients_alike(Channel& channel, std::span<Sharded* const> tensors) 
 }
 
 /// Throws on all ranks, unless all would take the same step. Returns its tensors, with room made.
-std::vector<Sharded*> agree_on_step(Shards& shards, std::span<const Group> groups) {
-  std::string subject = "step";
+std::vector<Sharded*> agree_on_step(Shards& shards, std::span<const Group> groups, bool ends_step) {
+  std::string subject = ends_step ? "step" : "update";
   std::vector<Sharded*> stepped;
   std::vector<Reservation> reservations;
   for (const Group& group : groups) {
@@ -111,9 +111,9 @@ void Shards::scale_gradient(Record& record, double factor) {
   tensor.history.factor *= factor;
 }
 
-void Shards::step(std::span<const Group> groups, Stream stream) {
+void Shards::update(std::span<const Group> groups, Stream stream, bool ends_step) {
   reduce();
-  const std::vector<Sharded*> stepped = agree_on_step(*this, groups);
+  const std::vector<Sharded*> stepped = agree_on_step(*this, groups, ends_step);
   std::vector<Group> own_groups;
   for (const Group& group : groups) {
     Group& own_group = own_groups.emplace_back(Group{group.hyper, {}});
@@ -128,11 +128,11 @@ void Shards::step(std::span<const Group> groups, Stream stream) {
       tensor.awaited_checksum.reset();
       tensor.history.factor = 1;
       tensor.homes[Field::weight].blank = false;
-      const UpdateJob counted(tensor, group.hyper);
+      count_update(tensor, group.hyper);
     }
   }
-  channel.attempt([&] { tensors.local.step(own_groups, stream); });
-  gatherer.stepped();
+  channel.attempt([&] { core->call([&] { core->update(own_groups, stream, ends_step); }); });
+  if (ends_step) gatherer.stepped();
   for (const Sharded* tensor : stepped) values.publish(*tensor, {0, tensor->stripes.size()});
   channel.exchange();
 }

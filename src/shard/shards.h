@@ -27,7 +27,7 @@ struct Shards final : Backend {
                   Stream stream) override;
   GradientInfo gradient_info(Record& record) override;
   void scale_gradient(Record& record, double factor) override;
-  void step(std::span<const Group> groups, Stream stream) override;
+  void update(std::span<const Group> groups, Stream stream, bool ends_step) override;
   bool wait(std::span<Record* const> records, Runtime::Timeout timeout) override;
   bool synchronize(Runtime::Timeout timeout) override;
   void clear(Record& record, Field field) override;

@@ -46,4 +46,9 @@ std::span<const PieceId> UseOrder::coming(std::size_t most) const {
   return {rest.begin(), std::ranges::find(rest, kStep)};
 }
 
+std::span<const PieceId> UseOrder::next_step() const {
+  if (after_step_ == history_.size()) return coming(kMostEntries);
+  return std::span(history_).subspan(after_step_);
+}
+
 }  // namespace tierflow

@@ -21,6 +21,8 @@ class UseOrder {
 
   /// Ends before the next expected step, which would make a prefetch stale. Valid until a change.
   [[nodiscard]] std::span<const PieceId> coming(std::size_t most) const;
+  /// The uses that are expected after the end of this step, or of the one that has just ended.
+  [[nodiscard]] std::span<const PieceId> next_step() const;
 
  private:
   static constexpr PieceId kStep = UINT32_MAX;

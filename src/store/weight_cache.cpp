@@ -125,10 +125,9 @@ void WeightCache::invalidate(Lock& lock, Record& record) {
   });
 }
 
-void WeightCache::begin_step(const Lock& /*lock*/, std::vector<Record*>& records) {
+void WeightCache::sort_by_next_use(const Lock& /*lock*/, std::vector<Record*>& records) {
   constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
-  order_.stepped();
-  const std::span<const PieceId> coming = order_.coming(kNever);
+  const std::span<const PieceId> coming = order_.next_step();
   std::vector<std::size_t> first_use(store_.size(), kNever);
   for (std::size_t i = coming.size(); i-- > 0;) first_use[pieces_[coming[i]].record->id] = i;
   std::ranges::sort(records, {}, [&](const Record* record) {

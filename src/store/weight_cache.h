@@ -50,8 +50,9 @@ class WeightCache {
   /// The weight's home is about to change. Sets `changing`, for the writer to clear.
   void invalidate(Lock& lock, Record& record);
 
-  /// Marks a step, and sorts `records` by their expected first use after it.
-  void begin_step(const Lock& lock, std::vector<Record*>& records);
+  /// By their expected first use after the end of this step.
+  void sort_by_next_use(const Lock& lock, std::vector<Record*>& records);
+  void end_step(const Lock& /*lock*/) { order_.stepped(); }
 
   [[nodiscard]] std::size_t window_bytes() const { return window_memory_.bytes().size(); }
 

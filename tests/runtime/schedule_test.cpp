@@ -33,7 +33,10 @@ TEST(Schedule, SimGivesTheBitsOfTheCpuDevice) {
     const Workload work = Workload::draw(seed);
     Runtime cpu(cpu_config());
     Runtime sim(draw_config(work, seed, folder));
-    ASSERT_TRUE(Workload(work).run(sim) == Workload(work).run(cpu));
+    Workload apart = work;
+    apart.updates_apart = seed % 3 == 0;
+    ASSERT_TRUE(apart.run(sim) == Workload(work).run(cpu));
+    ASSERT_EQ(sim.stats().steps, cpu.stats().steps);
     const Stats stats = sim.stats();
     for (const Tier tier : {Tier::device, Tier::host}) {
       ASSERT_LE(stats.peak_bytes[tier], stats.budget_bytes[tier]) << name(tier);

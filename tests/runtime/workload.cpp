@@ -199,7 +199,13 @@ void Workload::train_step(Runtime& runtime) {
     seen = seen * 31 + std::bit_cast<std::uint64_t>(squares);
     for (const RecordId id : group.records) runtime.scale_gradient(id, 1 / std::sqrt(1 + squares));
   }
-  runtime.step({&group, 1}, any_stream());
+  const Stream stream = any_stream();
+  if (updates_apart) {
+    for (const RecordId id : group.records) runtime.update(std::array{Group{hyper, {id}}}, stream);
+    runtime.end_step(stream);
+  } else {
+    runtime.step({&group, 1}, stream);
+  }
   if (chance(5)) runtime.step({&group, 1}, any_stream());
   if (irregular) meddle(runtime);
   if (chance(5)) return;

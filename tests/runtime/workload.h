@@ -57,6 +57,7 @@ struct Workload {
   bool irregular = false;  ///< Changing order, tied and unused weights, and access between steps.
   bool pairs = false;      ///< Some ops take two weights.
   bool stashes = false;    ///< Activations are saved, if the runtime has `kActivationBytes`.
+  bool updates_apart = false;  ///< Each record has an `update` of its own.
   bool clip = true;
   int streams = 1;
   std::mt19937_64 random;
