@@ -27,21 +27,26 @@ Coefficients coefficients(const Update& arguments) {
   } else {
     c.coupled_decay = static_cast<float>(hyper.weight_decay);
   }
-  if (hyper.rule == Rule::sgd) {
-    c.step_size = static_cast<float>(hyper.lr);
-    c.first_step = arguments.step == 1;
-    c.nesterov = hyper.nesterov;
-    c.momentum = static_cast<float>(hyper.momentum);
-    c.one_minus_dampening = static_cast<float>(1 - hyper.dampening);
-    return c;
+  switch (hyper.rule) {
+    case Rule::sgd:
+      c.formula = Formula::sgd;
+      c.step_size = static_cast<float>(hyper.lr);
+      c.first_step = arguments.step == 1;
+      c.nesterov = hyper.nesterov;
+      c.momentum = static_cast<float>(hyper.momentum);
+      c.one_minus_dampening = static_cast<float>(1 - hyper.dampening);
+      break;
+    case Rule::adamw:
+    case Rule::adam:
+      c.step_size = static_cast<float>(hyper.lr / (1 - power(hyper.beta1, arguments.step)));
+      c.lerp_from_gradient = hyper.beta1 <= 0.5;
+      c.lerp_weight = static_cast<float>(c.lerp_from_gradient ? -hyper.beta1 : 1 - hyper.beta1);
+      c.beta2 = static_cast<float>(hyper.beta2);
+      c.one_minus_beta2 = static_cast<float>(1 - hyper.beta2);
+      c.root_correction = static_cast<float>(1 / std::sqrt(1 - power(hyper.beta2, arguments.step)));
+      c.eps = static_cast<float>(hyper.eps);
+      break;
   }
-  c.step_size = static_cast<float>(hyper.lr / (1 - power(hyper.beta1, arguments.step)));
-  c.lerp_from_gradient = hyper.beta1 <= 0.5;
-  c.lerp_weight = static_cast<float>(c.lerp_from_gradient ? -hyper.beta1 : 1 - hyper.beta1);
-  c.beta2 = static_cast<float>(hyper.beta2);
-  c.one_minus_beta2 = static_cast<float>(1 - hyper.beta2);
-  c.root_correction = static_cast<float>(1 / std::sqrt(1 - power(hyper.beta2, arguments.step)));
-  c.eps = static_cast<float>(hyper.eps);
   return c;
 }
 

@@ -11,8 +11,12 @@
 
 namespace tierflow::cpu_adam {
 
+/// The arithmetic of an update. Rules that differ only in their coefficients share one.
+enum class Formula : std::uint8_t { adam, sgd };
+
 /// Computed in double and rounded once, as `torch.optim` does with its Python scalars.
 struct Coefficients {
+  Formula formula = Formula::adam;
   float gradient_scale = 1;  ///< Negated by `maximize`.
   float coupled_decay = 0;
   float decoupled_keep = 1;  ///< AdamW's `1 - lr * weight_decay`.
@@ -37,7 +41,7 @@ struct UpdateTask {
   std::size_t elements = 0;
   DType weight_type = DType::fp32;
   DType gradient_type = DType::fp32;
-  int moments = 0;  ///< 2 is Adam, 1 SGD with momentum, 0 plain SGD.
+  int moments = 0;  ///< How many the rule keeps.
   std::byte* weight = nullptr;
   std::byte* remainder = nullptr;
   std::byte* moment1 = nullptr;

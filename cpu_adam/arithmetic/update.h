@@ -26,22 +26,27 @@ TIERFLOW_INLINE void update_lanes(const UpdateTask& task, std::size_t index) {
   Float g = Format::load(task.gradient_type, task.gradient, index) * Float(c.gradient_scale);
 
   if (c.coupled_decay != 0) g = g + master * Float(c.coupled_decay);
-  if (task.moments == 2) {
-    // `?:` on two variables would select an address, and so push a GPU's registers to memory.
-    const Float change = (g - m) * Float(c.lerp_weight);
-    m = c.lerp_from_gradient ? g + change : m + change;
-    v = v * Float(c.beta2) + g * Float(c.one_minus_beta2) * g;
-    Format::store_moment(task.moment1, index, m);
-    Format::store_moment(task.moment2, index, v);
-    const Float denominator = Lanes::sqrt(v) * Float(c.root_correction) + Float(c.eps);
-    master = master * Float(c.decoupled_keep) - Lanes::divide(m * Float(c.step_size), denominator);
-  } else {
-    if (task.moments == 1) {
-      m = c.first_step ? g : m * Float(c.momentum) + g * Float(c.one_minus_dampening);
+  switch (c.formula) {
+    case Formula::adam: {
+      // `?:` on two variables would select an address, and so push a GPU's registers to memory.
+      const Float change = (g - m) * Float(c.lerp_weight);
+      m = c.lerp_from_gradient ? g + change : m + change;
+      v = v * Float(c.beta2) + g * Float(c.one_minus_beta2) * g;
       Format::store_moment(task.moment1, index, m);
-      g = c.nesterov ? g + m * Float(c.momentum) : m;
+      Format::store_moment(task.moment2, index, v);
+      const Float denominator = Lanes::sqrt(v) * Float(c.root_correction) + Float(c.eps);
+      master =
+          master * Float(c.decoupled_keep) - Lanes::divide(m * Float(c.step_size), denominator);
+      break;
     }
-    master = master - g * Float(c.step_size);
+    case Formula::sgd:
+      if (task.moments == 1) {
+        m = c.first_step ? g : m * Float(c.momentum) + g * Float(c.one_minus_dampening);
+        Format::store_moment(task.moment1, index, m);
+        g = c.nesterov ? g + m * Float(c.momentum) : m;
+      }
+      master = master - g * Float(c.step_size);
+      break;
   }
   Format::store_master(task.weight_type, task.weight, task.remainder, index, master);
 }

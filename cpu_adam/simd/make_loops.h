@@ -52,8 +52,10 @@ template <class Lanes>
   const UpdateTask task = shared_task;  // No store can alias a local, so it stays in registers.
   std::size_t i = begin;
   // The usual case gets a copy of the loop without the branches, and leaves the other nothing.
-  if (task.moments == 2 && task.weight_type == DType::bf16 && task.gradient_type == DType::bf16) {
+  if (task.coefficients.formula == Formula::adam && task.weight_type == DType::bf16 &&
+      task.gradient_type == DType::bf16) {
     UpdateTask usual = task;
+    usual.coefficients.formula = Formula::adam;
     usual.moments = 2;
     usual.weight_type = usual.gradient_type = DType::bf16;
     i = update_vectors<Lanes>(usual, i, end);

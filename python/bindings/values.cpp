@@ -41,10 +41,8 @@ void bind_values(nb::module_& module) {
       .value("int8", MomentType::int8);
   nb::enum_<Field> fields(module, "Field");
   for (const Field field : kFields) fields.value(name(field).data(), field);
-  nb::enum_<Rule>(module, "Rule")
-      .value("adamw", Rule::adamw)
-      .value("adam", Rule::adam)
-      .value("sgd", Rule::sgd);
+  nb::enum_<Rule> rules(module, "Rule");
+  for (const Rule rule : kRules) rules.value(rule_info({rule}).name.data(), rule);
 
   nb::class_<Hyperparameters>(module, "Hyperparameters")
       .def(nb::init<>())
@@ -58,7 +56,13 @@ void bind_values(nb::module_& module) {
       .def_rw("dampening", &Hyperparameters::dampening)
       .def_rw("nesterov", &Hyperparameters::nesterov)
       .def_rw("maximize", &Hyperparameters::maximize)
-      .def_prop_ro("moments", &moment_count);
+      .def_prop_ro("moments", &moment_count)
+      .def_prop_ro("counts_steps",
+                   [](const Hyperparameters& hyper) { return rule_info(hyper).counts_steps; })
+      .def_prop_ro("moment_names", [](const Hyperparameters& hyper) {
+        const RuleInfo info = rule_info(hyper);
+        return std::vector(info.moments.begin(), info.moments.begin() + moment_count(hyper));
+      });
   nb::class_<TensorSpec>(module, "TensorSpec")
       .def(nb::init<std::string, std::size_t, DType, DType, bool, MomentType>());
   nb::class_<Reservation>(module, "Reservation").def(nb::init<RecordId, int>());

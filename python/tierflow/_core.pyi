@@ -102,6 +102,10 @@ class Hyperparameters:
     maximize: bool
     @property
     def moments(self) -> int: ...
+    @property
+    def moment_names(self) -> list[str]: ...
+    @property
+    def counts_steps(self) -> bool: ...
 
 class TensorSpec:
     def __init__(

@@ -57,7 +57,7 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
 
   for (std::size_t i = 0; i < rank.records.size(); ++i) {
     const Demand& record = rank.records[i];
-    if (record.element_bytes[Field::moment1] == 0) continue;
+    if (!record.owned) continue;
     double bytes = 0;
     for (const Field field : kFields) {
       bytes += static_cast<double>(record.bytes(field)) * (field == Field::gradient ? 1 : 2);

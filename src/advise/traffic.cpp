@@ -112,9 +112,7 @@ class Counter {
   }
 
  private:
-  [[nodiscard]] bool is_own(std::size_t record) const {
-    return rank_.records[record].element_bytes[Field::moment1] > 0;
-  }
+  [[nodiscard]] bool is_own(std::size_t record) const { return rank_.records[record].owned; }
   [[nodiscard]] Residence residence(std::size_t record) const {
     return rank_.plan.placements[record].residence;
   }

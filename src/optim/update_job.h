@@ -26,7 +26,7 @@ struct UpdateJob {
     arguments.moment_type = target.moment_type;
     arguments.steps_taken = target.step_count;
     arguments.step = target.step_count + 1;
-    if (hyper.rule == Rule::sgd) arguments.step = blank[Field::moment1] ? 1 : 2;
+    if (!rule_info(hyper).counts_steps) arguments.step = blank[Field::moment1] ? 1 : 2;
     arguments.gradient_scale = static_cast<float>(target.gradient.scale);
     arguments.weight_type = target.dtype;
     arguments.gradient_type = target.gradient_dtype;

@@ -26,6 +26,7 @@ struct Demand {
   /// False once its home is the host. Records move down only, so that a move never needs room in
   /// two tiers beyond what the new plan holds.
   bool may_live_on_device = true;
+  bool owned = true;  ///< In a sharded plan, false for a copy of what another rank updates.
 
   [[nodiscard]] std::uint64_t bytes(Field field) const { return elements * element_bytes[field]; }
   [[nodiscard]] bool trained() const { return element_bytes[Field::gradient] != 0; }

@@ -62,6 +62,7 @@ std::vector<Stripe> Sharding::cut(std::size_t elements) const {
 
 Demand Sharding::demand(const Demand& whole, const Stripe& stripe, Side side) const {
   Demand result{whole.name, holds(side, Field::weight) ? stripe.of(side, rank).count : 0};
+  result.owned = side == Side::own;
   for (const Field field : kFields) {
     if (holds(side, field)) result.element_bytes[field] = whole.element_bytes[field];
   }

@@ -22,8 +22,10 @@ std::vector<Field> fields_for(int moments) {
   if (moments < Reservation::kGradientOnly || moments > 2) {
     throw UsageError(concat("a record has 0 to 2 moments, not ", moments));
   }
-  constexpr std::array kInOrder{Field::gradient, Field::remainder, Field::moment1, Field::moment2};
-  return {kInOrder.begin(), kInOrder.begin() + 2 + moments};
+  if (moments == Reservation::kGradientOnly) return {Field::gradient};
+  std::vector fields{Field::gradient, Field::remainder};
+  for (const Field moment : moment_fields(moments)) fields.push_back(moment);
+  return fields;
 }
 
 void set_types(Record& record, const TensorSpec& tensor) {

@@ -15,13 +15,11 @@ namespace {
 constexpr double kScaleTolerance = 1e-4;
 
 std::string describe(const Hyperparameters& hyper) {
-  constexpr std::array kRules{"AdamW", "Adam", "SGD"};
   // Not all digits, since a schedule may round differently on another host.
-  return concat(std::setprecision(9), '\n', kRules.at(static_cast<std::size_t>(hyper.rule)),
-                " with lr=", hyper.lr, " weight_decay=", hyper.weight_decay, " betas=", hyper.beta1,
-                ',', hyper.beta2, " eps=", hyper.eps, " momentum=", hyper.momentum,
-                " dampening=", hyper.dampening, hyper.nesterov ? " nesterov" : "",
-                hyper.maximize ? " maximize" : "");
+  return concat(std::setprecision(9), '\n', rule_info(hyper).name, " with lr=", hyper.lr,
+                " weight_decay=", hyper.weight_decay, " betas=", hyper.beta1, ',', hyper.beta2,
+                " eps=", hyper.eps, " momentum=", hyper.momentum, " dampening=", hyper.dampening,
+                hyper.nesterov ? " nesterov" : "", hyper.maximize ? " maximize" : "");
 }
 
 bool is_same_scale(double first, double other) {

@@ -138,6 +138,14 @@ void Tensors::for_each_local(const Sharded& tensor, Field field,
   });
 }
 
+void Tensors::for_each_own(const Sharded& tensor, const std::function<void(Record&)>& body) {
+  core_.call([&] {
+    for (const HeldStripe& stripe : tensor.stripes) {
+      if (const std::optional<RecordId> id = stripe.records[Side::own]) body(core_.store.at(*id));
+    }
+  });
+}
+
 void Tensors::copy_weight(RecordId record, std::span<std::byte> to) {
   Device& device = *core_.context->device;
   const Stream stream = device.upload_stream();

@@ -66,9 +66,7 @@ class Tensors {
   void for_each_local(const Sharded& tensor, Field field, const std::function<void(Record&)>& body);
 
   /// The same for those that this rank owns.
-  void for_each_own(const Sharded& tensor, const std::function<void(Record&)>& body) {
-    for_each_local(tensor, Field::moment1, body);
-  }
+  void for_each_own(const Sharded& tensor, const std::function<void(Record&)>& body);
 
   /// Copies a local weight to device memory, in the order of the upload stream.
   void copy_weight(RecordId record, std::span<std::byte> to);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 namespace tierflow {
 
@@ -34,6 +36,7 @@ enum class Rule : std::uint8_t {
   adam,   ///< Weight decay added to the gradient.
   sgd,
 };
+inline constexpr std::array kRules{Rule::adamw, Rule::adam, Rule::sgd};
 
 /// Each value means what it does in `torch.optim`. A rule ignores the values of the others.
 struct Hyperparameters {
@@ -49,10 +52,31 @@ struct Hyperparameters {
   bool maximize = false;
 };
 
+/// All that the code outside the kernels knows of a rule.
+struct RuleInfo {
+  std::string_view name;
+  std::array<std::string_view, 2> moments{};  ///< Those that it keeps, as `torch.optim` names them.
+  /// If not, it only asks whether its moments have had an update, and has no "step" in its state.
+  bool counts_steps = false;
+};
+
+constexpr RuleInfo rule_info(const Hyperparameters& hyper) {
+  switch (hyper.rule) {
+    case Rule::adamw:
+      return {"adamw", {"exp_avg", "exp_avg_sq"}, true};
+    case Rule::adam:
+      return {"adam", {"exp_avg", "exp_avg_sq"}, true};
+    case Rule::sgd:
+      return {"sgd", {hyper.momentum != 0 ? "momentum_buffer" : ""}};
+  }
+  return {};
+}
+
 /// How many moments per element the rule keeps.
 constexpr int moment_count(const Hyperparameters& hyper) {
-  if (hyper.rule != Rule::sgd) return 2;
-  return hyper.momentum != 0 ? 1 : 0;
+  int count = 0;
+  for (const std::string_view moment : rule_info(hyper).moments) count += moment.empty() ? 0 : 1;
+  return count;
 }
 
 }  // namespace tierflow
