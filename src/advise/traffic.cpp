@@ -4,32 +4,34 @@
 #include <deque>
 
 #include "base/rounding.h"
+#include "store/window_policy.h"
 
 namespace tierflow::advise {
 namespace {
 
-/// A window as the ring that it is: what arrives replaces the oldest.
+/// A window that nothing fills.
 class Ring {
  public:
-  Ring(std::uint64_t size_bytes, std::size_t ids) : size_bytes_(size_bytes), there_(ids) {}
+  Ring(std::size_t size_bytes, std::size_t ids) : entries_(ids) { policy_.resize(size_bytes); }
 
-  /// Whether `id` has to be fetched. One that is larger than the ring passes through in tiles.
-  bool misses(std::size_t id, std::uint64_t bytes) {
-    if (there_[id]) return false;
-    there_[id] = true;
-    held_.emplace_back(id, bytes);
-    for (held_bytes_ += bytes; held_bytes_ > size_bytes_; held_.pop_front()) {
-      there_[held_.front().first] = false;
-      held_bytes_ -= held_.front().second;
+  /// Whether `id` has to be fetched. One that is larger than the window passes through in tiles.
+  bool misses(std::size_t id, std::size_t room_bytes) {
+    Entry& entry = entries_[id];
+    if (entry.offset) return false;
+    entry = {{static_cast<PieceId>(id), room_bytes}};
+    if (room_bytes > 0 && !policy_.place(entry)) {
+      for (Entry& other : entries_) policy_.evict(other);
     }
     return true;
   }
 
  private:
-  std::uint64_t size_bytes_;
-  std::uint64_t held_bytes_ = 0;
-  std::vector<bool> there_;
-  std::deque<std::pair<std::size_t, std::uint64_t>> held_;
+  struct Entry : Tenant {
+    static bool filling() { return false; }
+  };
+
+  std::deque<Entry> entries_;
+  WindowPolicy<Entry> policy_{entries_, [](Entry&, std::size_t) {}, [](Entry&) {}};
 };
 
 /// The tensors that a backward pass reads, in order.

@@ -8,26 +8,38 @@
 namespace tierflow {
 namespace {
 
-constexpr std::size_t kUsesAhead = 512;
-
 std::size_t padded_bytes(const Sharded& tensor, const Stripe& stripe, int ranks) {
   return ranks * stripe.part_elements * element_bytes(tensor.dtype);
 }
 
 }  // namespace
 
+Gatherer::Gatherer(Context& context, const Sharding& sharding, Channel& channel, Wire& wire,
+                   Tensors& tensors)
+    : context_(context),
+      sharding_(sharding),
+      channel_(channel),
+      wire_(wire),
+      tensors_(tensors),
+      policy_(
+          wholes_,
+          [this](Whole& whole, std::size_t offset) {
+            whole.memory = memory_.bytes().subspan(offset, whole.room_bytes);
+          },
+          [this](Whole& whole) { vacate(whole); }) {}
+
 void Gatherer::resize(std::size_t window_bytes) {
   take_back();
   for (const Whole& whole : wholes_) {
     if (whole.leases > 0) check_unused(tensors_[whole.want.tensor], "plan again");
   }
-  for (Whole& whole : wholes_) evict(whole);
+  for (Whole& whole : wholes_) policy_.evict(whole);
   context_.device->drain();
   memory_ = {};
-  window_ = Window();
+  policy_.resize(0);
   memory_ =
       Block(context_, sharding_.discrete ? Block::Kind::device : Block::Kind::host, window_bytes);
-  window_ = Window(window_bytes);
+  policy_.resize(window_bytes);
 }
 
 void Gatherer::finish() {
@@ -42,11 +54,11 @@ Grant Gatherer::acquire(std::span<const Slice> slices, Stream stream,
     wholes.push_back(&whole_for(slice));
     ++wholes.back()->leases;  // Now, so that the op's own weights do not evict each other.
   }
-  if (!place_together(wholes)) refuse(wholes);
+  if (!policy_.place_together(wholes)) refuse(wholes);
 
   for (Whole* whole : wholes) {
-    order_.used(whole->id);
-    if (whole->started || whole->size_bytes == 0) continue;
+    policy_.order.used(whole->id);
+    if (whole->started || whole->room_bytes == 0) continue;
     if (sharding_.stage < 3) {
       assemble(*whole);
     } else if (std::ranges::find(wants_, whole->want) == wants_.end()) {
@@ -55,7 +67,7 @@ Grant Gatherer::acquire(std::span<const Slice> slices, Stream stream,
   }
   if (sharding_.stage == 3) {
     for (Whole* whole : look_ahead(!wants_.empty())) {
-      if (!place(*whole, true)) break;
+      if (!policy_.place(*whole)) break;
       wants_.push_back(whole->want);
     }
     if (!wants_.empty()) meet();
@@ -68,7 +80,7 @@ Grant Gatherer::acquire(std::span<const Slice> slices, Stream stream,
     whole.hazards.wait_for_write(*context_.device, stream, Wait::use_after_gather);
     grant.pieces.push_back(whole.id);
     grant.weights.emplace_back();
-    if (whole.size_bytes == 0) continue;
+    if (whole.room_bytes == 0) continue;
     const Sharded& tensor = tensors_[whole.want.tensor];
     const std::size_t each = element_bytes(tensor.dtype);
     const std::size_t first = tensor.stripes[whole.want.first_stripe].range.first;
@@ -102,7 +114,7 @@ void Gatherer::serve(std::span<const Want> wants) {
     const std::size_t each = element_bytes(tensor.dtype);
     // What another rank asks for, this one is likely to need soon.
     channel_.attempt([&] {
-      if (whole.memory.empty() && !tensor.removed) place(whole, true);
+      if (whole.memory.empty() && !tensor.removed) policy_.place(whole);
     });
     const bool keeps = !whole.memory.empty() && !whole.started;
 
@@ -169,20 +181,20 @@ void Gatherer::check_unused(const Sharded& tensor, const char* action) {
 void Gatherer::invalidate(RecordId tensor) {
   for (auto entry = ids_.lower_bound({tensor});
        entry != ids_.end() && entry->first.tensor == tensor; ++entry) {
-    evict(wholes_[entry->second]);
+    policy_.evict(wholes_[entry->second]);
   }
 }
 
 Gatherer::Whole& Gatherer::intern(const Want& want) {
   const auto [entry, is_new] = ids_.try_emplace(want, static_cast<PieceId>(wholes_.size()));
   if (!is_new) return wholes_[entry->second];
-  Whole& whole = wholes_.emplace_back(Whole{entry->second, want});
+  Whole& whole = wholes_.emplace_back(Whole{{entry->second}, want});
   const Sharded& tensor = tensors_[want.tensor];
   for (std::size_t i = 0; i < want.stripes; ++i) {
-    whole.size_bytes +=
+    whole.room_bytes +=
         padded_bytes(tensor, tensor.stripes.at(want.first_stripe + i), sharding_.ranks);
   }
-  whole.size_bytes = round_up(whole.size_bytes, kWindowAlignmentBytes);
+  whole.room_bytes = round_up(whole.room_bytes, kWindowAlignmentBytes);
   return whole;
 }
 
@@ -198,62 +210,26 @@ Gatherer::Whole& Gatherer::whole_for(const Slice& slice) {
 }
 
 std::vector<Gatherer::Whole*> Gatherer::look_ahead(bool asks_anyway) {
-  ++look_aheads_;
   std::vector<Whole*> missing;
-  std::size_t ahead_bytes = 0;
   std::size_t ready_bytes = 0;
-  for (const PieceId id : order_.coming(kUsesAhead)) {
-    Whole& whole = wholes_[id];
-    if (whole.wanted_in == look_aheads_ || whole.size_bytes == 0 || whole.leases > 0 ||
-        tensors_[whole.want.tensor].removed) {
-      continue;
-    }
-    // The other half holds weights whose use is enqueued and not finished.
-    if (ahead_bytes > 0 && ahead_bytes + whole.size_bytes > window_bytes() / 2) break;
-    ahead_bytes += whole.size_bytes;
-    whole.wanted_in = look_aheads_;
-    if (whole.memory.empty()) missing.push_back(&whole);
-    if (missing.empty()) ready_bytes = ahead_bytes;
-  }
+  policy_.look_ahead(
+      [&](const Whole& whole) {
+        return whole.room_bytes > 0 && whole.leases == 0 && !tensors_[whole.want.tensor].removed;
+      },
+      [&](Whole& whole) {
+        if (whole.memory.empty()) missing.push_back(&whole);
+        if (missing.empty()) ready_bytes += whole.room_bytes;
+      });
   // Each request is a meeting of all ranks, so it should be worth one.
   if (!asks_anyway && ready_bytes > window_bytes() / 4) missing.clear();
   return missing;
 }
 
-bool Gatherer::place_together(std::span<Whole* const> wholes) {
-  const auto place_all = [&](bool spare_wanted) {
-    return std::ranges::all_of(wholes, [&](Whole* whole) {
-      return !whole->memory.empty() || whole->size_bytes == 0 || place(*whole, spare_wanted);
-    });
-  };
-  if (place_all(true) || place_all(false)) return true;
-  // The op's own weights may lie in the way.
-  for (Whole* whole : wholes) {
-    if (whole->leases == std::ranges::count(wholes, whole)) evict(*whole);
-  }
-  window_.rewind();
-  return place_all(false);
-}
-
-bool Gatherer::place(Whole& whole, bool spare_wanted) {
-  const std::optional<std::size_t> offset = window_.find(whole.size_bytes, [&](PieceId id) {
-    const Whole& other = wholes_[id];
-    return other.leases > 0 || !other.started || (spare_wanted && other.wanted_in == look_aheads_);
-  });
-  if (!offset) return false;
-  for (const PieceId id : window_.overlapping(*offset, whole.size_bytes)) evict(wholes_[id]);
-  window_.insert(*offset, whole.size_bytes, whole.id);
-  whole.memory = memory_.bytes().subspan(*offset, whole.size_bytes);
-  return true;
-}
-
-void Gatherer::evict(Whole& whole) {
-  if (whole.memory.empty()) return;
+void Gatherer::vacate(Whole& whole) {
   Device& device = *context_.device;
   finish(whole, device.upload_stream());
   whole.hazards.wait_for_reads(device, device.upload_stream(), Wait::gather_after_use);
   device.note_discarded(device.upload_stream(), whole.memory);
-  window_.erase(whole.memory.data() - memory_.bytes().data());
   whole.memory = {};
   whole.started = false;
   whole.hazards = {};
@@ -264,8 +240,8 @@ void Gatherer::refuse(std::span<Whole* const> wholes) {
   std::string names;
   for (Whole* whole : wholes) {
     --whole->leases;
-    if (!whole->started) evict(*whole);
-    needed_bytes += whole->size_bytes;
+    if (!whole->started) policy_.evict(*whole);
+    needed_bytes += whole->room_bytes;
     if (names.size() > 200) continue;
     names += (names.empty() ? "" : ", ") + tensors_[whole->want.tensor].demand.name;
   }

@@ -28,8 +28,7 @@ class Gatherer {
   };
 
   Gatherer(Context& context, const Sharding& sharding, Channel& channel, Wire& wire,
-           Tensors& tensors)
-      : context_(context), sharding_(sharding), channel_(channel), wire_(wire), tensors_(tensors) {}
+           Tensors& tensors);
 
   [[nodiscard]] std::size_t window_bytes() const { return memory_.bytes().size(); }
   /// Empties the window. Throws `UsageError` if a weight is leased.
@@ -49,19 +48,17 @@ class Gatherer {
   void check_unused(const Sharded& tensor, const char* action);
   /// The weight has changed.
   void invalidate(RecordId tensor);
-  void stepped() { order_.stepped(); }
+  void stepped() { policy_.order.stepped(); }
 
  private:
-  struct Whole {
-    PieceId id = 0;
+  struct Whole : Tenant {
     Want want;
-    std::size_t size_bytes = 0;   ///< With the padding of a last stripe.
     std::span<std::byte> memory;  ///< Empty unless it is in the window.
     bool started = false;         ///< Its bytes are there, or on their way.
     std::vector<Ranks::Ticket> tickets;
     Hazards hazards;
-    int leases = 0;
-    std::uint64_t wanted_in = 0;  ///< The last look ahead that found it about to be used.
+
+    [[nodiscard]] bool filling() const { return !started; }
   };
 
   Whole& intern(const Want& want);
@@ -69,9 +66,7 @@ class Gatherer {
   void take_back();
   /// Marks those that are about to be used, and returns the missing ones if it is time to ask.
   std::vector<Whole*> look_ahead(bool asks_anyway);
-  bool place_together(std::span<Whole* const> wholes);
-  bool place(Whole& whole, bool spare_wanted);
-  void evict(Whole& whole);
+  void vacate(Whole& whole);
   void finish(Whole& whole, Stream stream);
   void assemble(Whole& whole);
   [[noreturn]] void refuse(std::span<Whole* const> wholes);
@@ -82,12 +77,10 @@ class Gatherer {
   Wire& wire_;
   Tensors& tensors_;
   Block memory_;
-  Window window_;
-  UseOrder order_;
   std::deque<Whole> wholes_;
+  WindowPolicy<Whole> policy_;
   std::map<Want, PieceId> ids_;
   std::vector<Want> wants_;
-  std::uint64_t look_aheads_ = 1;
 
   std::mutex returning_;
   std::vector<std::pair<PieceId, Event>> returned_;  ///< Under `returning_`.

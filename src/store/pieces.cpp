@@ -6,7 +6,7 @@ Piece& Pieces::intern(Record& record, std::size_t first_byte, std::size_t size_b
   const Key key{record.id, first_byte, size_bytes};
   if (const auto known = ids_.find(key); known != ids_.end()) return pieces_[known->second];
   Piece& piece = unused();
-  piece = {piece.id, &record, first_byte, size_bytes};
+  piece = {{piece.id}, &record, first_byte, size_bytes};
   ids_.emplace(key, piece.id);
   return piece;
 }
@@ -19,7 +19,7 @@ Piece& Pieces::unused() {
     ids_.erase({piece.record->id, piece.first_byte, piece.size_bytes});
     return piece;
   }
-  return pieces_.emplace_back(Piece{static_cast<PieceId>(pieces_.size())});
+  return pieces_.emplace_back(Piece{{static_cast<PieceId>(pieces_.size())}});
 }
 
 }  // namespace tierflow

@@ -7,30 +7,28 @@
 #include <span>
 #include <tuple>
 
-#include "store/piece_id.h"
 #include "store/record.h"
+#include "store/window_policy.h"
 
 namespace tierflow {
 
 /// A weight, or whole pages of one, as the device uses it. Under the monitor.
-struct Piece {
+struct Piece : Tenant {
   enum class State : std::uint8_t {
     stale,
     loading,  ///< The disk or the loader may write to `memory`.
     current,  ///< For work that waits for `hazards`.
   };
 
-  PieceId id = 0;
   Record* record = nullptr;
   std::size_t first_byte = 0;
   std::size_t size_bytes = 0;
   std::span<std::byte> memory;  ///< The record's mirror, a part of the window, or nothing.
   State state = State::stale;
   Hazards hazards;
-  int leases = 0;
-  std::uint64_t wanted_in = 0;  ///< The last look ahead that found it about to be used.
 
   [[nodiscard]] bool placed() const { return !memory.empty(); }
+  [[nodiscard]] bool filling() const { return state == State::loading; }
   [[nodiscard]] Home& home() const { return record->homes[Field::weight]; }
 };
 

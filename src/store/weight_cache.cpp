@@ -13,13 +13,17 @@ namespace {
 
 using State = Piece::State;
 
-constexpr std::size_t kLookAheadUses = 512;
-
 }  // namespace
 
 WeightCache::WeightCache(Context& context, Store& store)
     : context_(context),
       store_(store),
+      policy_(
+          pieces_.all(),
+          [this](Piece& piece, std::size_t offset) {
+            piece.memory = window_memory_.bytes().subspan(offset, piece.size_bytes);
+          },
+          [this](Piece& piece) { vacate(piece); }),
       loader_(context),
       prefetcher_(context.monitor, &context.monitor.changed) {}
 
@@ -32,7 +36,7 @@ void WeightCache::pause() {
 void WeightCache::detach() {
   loader_.detach();
   for (Piece& piece : pieces_.all()) {
-    piece = {piece.id, piece.record, piece.first_byte, piece.size_bytes};
+    piece = {{piece.id}, piece.record, piece.first_byte, piece.size_bytes};
   }
   for (Record& record : store_.records()) record.mirror = {};
   window_memory_ = {};
@@ -48,7 +52,8 @@ void WeightCache::attach(const Plan& plan) {
   }
 
   const Lock lock = context_.monitor.lock();
-  window_ = Window(plan.window_bytes);
+  policy_.resize(plan.window_bytes);
+  for (Piece& piece : pieces_.all()) piece.room_bytes = room_for(piece);
   prefetching_ = plan.window_bytes > 0;
   for (Record& record : store_.records()) {
     const std::span<std::byte> mirror = record.mirror.bytes();
@@ -68,6 +73,7 @@ Grant WeightCache::acquire(Lock& lock, std::span<const Request> requests, Stream
   std::vector<Piece*> pieces;
   for (const Request& request : requests) {
     pieces.push_back(&piece_for(request));
+    pieces.back()->room_bytes = room_for(*pieces.back());
     ++pieces.back()->leases;  // Now, so that the op's own weights do not evict each other.
   }
   if (!place_together(lock, pieces)) {
@@ -76,17 +82,16 @@ Grant WeightCache::acquire(Lock& lock, std::span<const Request> requests, Stream
   }
 
   for (Piece* piece : pieces) {
-    order_.used(piece->id);
+    policy_.order.used(piece->id);
     ++piece->record->leases;
     if (piece->placed() && piece->state == State::stale) loader_.start(lock, *piece);
   }
-  const auto loading = [](const Piece* piece) { return piece->state == State::loading; };
   for (auto piece = pieces.rbegin(); piece != pieces.rend(); ++piece) {
-    if (loading(*piece)) loader_.hurry(lock, **piece);
+    if ((*piece)->filling()) loader_.hurry(lock, **piece);
   }
   if (prefetching_) prefetcher_.wake(lock);
   context_.monitor.stall(lock, Awaited::weights,
-                         [&] { return std::ranges::none_of(pieces, loading); });
+                         [&] { return std::ranges::none_of(pieces, &Piece::filling); });
 
   Grant grant;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -119,15 +124,15 @@ void WeightCache::release(const Lock& lock, std::span<const PieceId> pieces, con
 void WeightCache::invalidate(Lock& lock, Record& record) {
   record.changing = true;
   pieces_.for_each_of(record, [&](Piece& piece) {
-    context_.monitor.stall(lock, Awaited::weights, [&] { return piece.state != State::loading; });
+    context_.monitor.stall(lock, Awaited::weights, [&] { return !piece.filling(); });
     piece.state = State::stale;
-    if (streams(piece) && piece.placed()) evict(piece);
+    policy_.evict(piece);
   });
 }
 
 void WeightCache::sort_by_next_use(const Lock& /*lock*/, std::vector<Record*>& records) {
   constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
-  const std::span<const PieceId> coming = order_.next_step();
+  const std::span<const PieceId> coming = policy_.order.next_step();
   std::vector<std::size_t> first_use(store_.size(), kNever);
   for (std::size_t i = coming.size(); i-- > 0;) first_use[pieces_[coming[i]].record->id] = i;
   std::ranges::sort(records, {}, [&](const Record* record) {
@@ -135,17 +140,11 @@ void WeightCache::sort_by_next_use(const Lock& /*lock*/, std::vector<Record*>& r
   });
 }
 
-bool WeightCache::streams(const Piece& piece) const {
-  const Home& home = piece.home();
-  if (piece.record->residence != Residence::host || piece.size_bytes == 0 || home.size_bytes == 0) {
-    return false;
-  }
-  return context_.device->discrete() || piece.first_byte + piece.size_bytes > home.memory_bytes();
-}
-
-std::size_t WeightCache::slot_bytes(const Piece& piece) const {
-  return round_up(piece.size_bytes,
-                  context_.device->discrete() ? kWindowAlignmentBytes : kPageBytes);
+std::size_t WeightCache::room_for(const Piece& piece) const {
+  if (piece.record->residence != Residence::host || piece.home().size_bytes == 0) return 0;
+  if (context_.device->discrete()) return round_up(piece.size_bytes, kWindowAlignmentBytes);
+  const bool is_in_ram = piece.first_byte + piece.size_bytes <= piece.home().memory_bytes();
+  return is_in_ram ? 0 : round_up(piece.size_bytes, kPageBytes);
 }
 
 Piece& WeightCache::piece_for(const Request& request) {
@@ -163,72 +162,29 @@ Piece& WeightCache::piece_for(const Request& request) {
 }
 
 Piece* WeightCache::look_ahead() {
-  ++look_aheads_;
   Piece* first_stale = nullptr;
-  // The other half holds weights whose use is enqueued and not finished.
-  const std::size_t limit_bytes = window_bytes() / 2;
-  std::size_t wanted_bytes = 0;
-  for (const PieceId id : order_.coming(kLookAheadUses)) {
-    Piece& piece = pieces_[id];
-    if (piece.wanted_in == look_aheads_) continue;
-    if (streams(piece)) {
-      const bool is_first = wanted_bytes == 0;
-      wanted_bytes += slot_bytes(piece);
-      if (wanted_bytes > limit_bytes && !is_first) continue;
-    } else if (!piece.placed()) {
-      continue;
-    }
-    piece.wanted_in = look_aheads_;
-    if (first_stale == nullptr && piece.state == State::stale) first_stale = &piece;
-  }
+  policy_.look_ahead([](const Piece& piece) { return piece.room_bytes > 0 || piece.placed(); },
+                     [&](Piece& piece) {
+                       if (first_stale == nullptr && piece.state == State::stale)
+                         first_stale = &piece;
+                     });
   return first_stale;
 }
 
 bool WeightCache::place_together(Lock& lock, std::span<Piece* const> pieces) {
-  const auto is_there = [&](const Piece* piece) { return piece->placed() || !streams(*piece); };
-  const auto place_all = [&](bool spare_wanted) {
-    return std::ranges::all_of(
-        pieces, [&](Piece* piece) { return is_there(piece) || place(*piece, spare_wanted); });
-  };
-  if (std::ranges::all_of(pieces, is_there)) return true;
-  const auto too_large = [&](const Piece* piece) {
-    return streams(*piece) && slot_bytes(*piece) > window_bytes();
-  };
-  if (std::ranges::any_of(pieces, too_large)) return false;
+  if (std::ranges::none_of(pieces, WindowPolicy<Piece>::lacks_place)) return true;
   look_ahead();
-  if (place_all(true) || place_all(false)) return true;
-
-  // Loads under way may lie in the way, and so may the op's own pieces.
-  const bool was_prefetching = std::exchange(prefetching_, false);
-  context_.monitor.stall(lock, Awaited::weights, [&] { return loader_.idle(lock); });
-  prefetching_ = was_prefetching;
-  if (place_all(false)) return true;
-  for (Piece* piece : pieces) {
-    const bool only_ours = piece->leases == std::ranges::count(pieces, piece);
-    if (streams(*piece) && piece->placed() && only_ours) evict(*piece);
-  }
-  window_.rewind();
-  return place_all(false);
-}
-
-bool WeightCache::place(Piece& piece, bool spare_wanted) {
-  const std::optional<std::size_t> offset = window_.find(slot_bytes(piece), [&](PieceId id) {
-    const Piece& other = pieces_[id];
-    return other.leases > 0 || other.state == State::loading ||
-           (spare_wanted && other.wanted_in == look_aheads_);
+  return policy_.place_together(pieces, [&] {
+    const bool was_prefetching = std::exchange(prefetching_, false);
+    context_.monitor.stall(lock, Awaited::weights, [&] { return loader_.idle(lock); });
+    prefetching_ = was_prefetching;
   });
-  if (!offset) return false;
-  for (const PieceId id : window_.overlapping(*offset, slot_bytes(piece))) evict(pieces_[id]);
-  window_.insert(*offset, slot_bytes(piece), piece.id);
-  piece.memory = window_memory_.bytes().subspan(*offset, piece.size_bytes);
-  return true;
 }
 
-void WeightCache::evict(Piece& piece) {
+void WeightCache::vacate(Piece& piece) {
   Device& device = *context_.device;
   piece.hazards.wait_for_reads(device, device.upload_stream(), Wait::eviction_after_use);
   device.note_discarded(device.upload_stream(), piece.memory);
-  window_.erase(piece.memory.data() - window_memory_.bytes().data());
   piece.memory = {};
   piece.state = State::stale;
   piece.hazards = {};
@@ -238,8 +194,8 @@ void WeightCache::refuse(std::span<Piece* const> pieces) const {
   std::size_t needed_bytes = 0;
   std::string names;
   for (const Piece* piece : pieces) {
-    if (!streams(*piece)) continue;
-    needed_bytes += slot_bytes(*piece);
+    if (piece->room_bytes == 0) continue;
+    needed_bytes += piece->room_bytes;
     if (names.size() < 200) names += (names.empty() ? "" : ", ") + piece->record->demand.name;
   }
   const std::string_view tier = name(context_.device->discrete() ? Tier::device : Tier::host);
@@ -260,7 +216,7 @@ bool WeightCache::prefetch(Lock& lock) {
     lock.lock();
     return true;
   }
-  if (!next->placed() && !place(*next, true)) return false;
+  if (!next->placed() && !policy_.place(*next)) return false;
   loader_.start(lock, *next);
   return true;
 }

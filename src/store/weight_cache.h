@@ -7,8 +7,6 @@
 
 #include "store/loader.h"
 #include "store/store.h"
-#include "store/use_order.h"
-#include "store/window.h"
 
 namespace tierflow {
 
@@ -18,8 +16,8 @@ struct Grant {
   std::vector<std::span<const std::byte>> weights;  ///< One for each request.
 };
 
-/// Decides which weights are in the window, and brings them and the mirrors up to date, on demand
-/// and ahead of use. Calls wait for the disk, and never for the device.
+/// Brings the weights in the window and the mirrors up to date from their homes, on demand and
+/// ahead of use. Calls wait for the disk, and never for the device.
 class WeightCache {
  public:
   using Lock = Monitor::Lock;
@@ -52,20 +50,19 @@ class WeightCache {
 
   /// By their expected first use after the end of this step.
   void sort_by_next_use(const Lock& lock, std::vector<Record*>& records);
-  void end_step(const Lock& /*lock*/) { order_.stepped(); }
+  void end_step(const Lock& /*lock*/) { policy_.order.stepped(); }
 
   [[nodiscard]] std::size_t window_bytes() const { return window_memory_.bytes().size(); }
 
  private:
-  [[nodiscard]] bool streams(const Piece& piece) const;
-  [[nodiscard]] std::size_t slot_bytes(const Piece& piece) const;
+  /// What it takes in the window, or 0 if it is used where it lies.
+  [[nodiscard]] std::size_t room_for(const Piece& piece) const;
   Piece& piece_for(const Request& request);
   /// Marks the pieces that are about to be used, and returns the first that is stale.
   Piece* look_ahead();
   /// False if they do not fit together.
   bool place_together(Lock& lock, std::span<Piece* const> pieces);
-  bool place(Piece& piece, bool spare_wanted);
-  void evict(Piece& piece);
+  void vacate(Piece& piece);
   [[noreturn]] void refuse(std::span<Piece* const> pieces) const;
   bool prefetch(Lock& lock);
 
@@ -75,9 +72,7 @@ class WeightCache {
 
   // Under the monitor.
   Pieces pieces_;
-  Window window_;
-  UseOrder order_;
-  std::uint64_t look_aheads_ = 1;
+  WindowPolicy<Piece> policy_;
   bool prefetching_ = false;
 
   Loader loader_;

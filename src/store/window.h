@@ -16,6 +16,7 @@ class Window {
  public:
   explicit Window(std::size_t size = 0) : size_(size) {}
 
+  [[nodiscard]] std::size_t size() const { return size_; }
   /// The next place that overlaps no piece which `must_stay`.
   [[nodiscard]] std::optional<std::size_t> find(
       std::size_t size, const std::function<bool(PieceId)>& must_stay) const;
