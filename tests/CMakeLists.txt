@@ -30,9 +30,9 @@ tierflow_test(core_test
     checkpoint/damage_test.cpp
     device/device_test.cpp
     measure/bench_test.cpp
-    measure/profile_test.cpp
     plan/plan_test.cpp
     plan/shard_plan_test.cpp
+    profile/profile_test.cpp
     runtime/api_test.cpp
     runtime/disk_test.cpp
     runtime/failure_test.cpp

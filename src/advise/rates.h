@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "advise/scenario.h"
-#include "measure/profile.h"
+#include "profile/profile.h"
 
 namespace tierflow::advise {
 

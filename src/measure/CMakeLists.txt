@@ -1,7 +1,7 @@
 tierflow_layer(measure
-  SOURCES adam.cpp bench.cpp disk_probe.cpp findings.cpp io_choice.cpp json.cpp link.cpp machine.cpp
-          options.cpp profile.cpp ram.cpp scale.cpp tables.cpp text_file.cpp timing.cpp training_io.cpp
-  LIBRARIES tierflow_device tierflow_memory tierflow::nvme)
+  SOURCES adam.cpp bench.cpp disk_probe.cpp findings.cpp io_choice.cpp json.cpp link.cpp
+          options.cpp ram.cpp scale.cpp tables.cpp timing.cpp
+  LIBRARIES tierflow_device tierflow_memory tierflow_profile)
 target_link_libraries(tierflow_measure PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 # The one timed loop here must be vectorised in every build type. Optimising the rest only takes time.

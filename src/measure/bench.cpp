@@ -13,8 +13,8 @@
 #include "measure/output.h"
 #include "measure/ram.h"
 #include "measure/scale.h"
-#include "measure/text_file.h"
 #include "memory/system_memory.h"
+#include "profile/text_file.h"
 #include "tierflow/error.h"
 
 namespace tierflow::measure {

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "measure/profile.h"
+#include "profile/profile.h"
 #include "tierflow/types.h"
 
 namespace tierflow::measure {

@@ -6,8 +6,8 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
-#include "measure/profile.h"
-#include "measure/text_file.h"
+#include "profile/profile.h"
+#include "profile/text_file.h"
 #include "tierflow/config.h"
 #include "tierflow/error.h"
 #include "tierflow/nvme/engine.h"

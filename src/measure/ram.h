@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "measure/machine.h"
 #include "measure/timing.h"
+#include "profile/machine.h"
 #include "tierflow/cpu_adam/workers.h"
 
 namespace tierflow::measure {

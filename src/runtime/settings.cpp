@@ -5,8 +5,8 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
-#include "measure/training_io.h"
 #include "memory/system_memory.h"
+#include "profile/training_io.h"
 #include "tierflow/error.h"
 
 namespace tierflow {

@@ -1,4 +1,4 @@
 tierflow_layer(store
   SOURCES activations.cpp block.cpp disk.cpp disk_queue.cpp home_io.cpp loader.cpp pieces.cpp
           store.cpp use_order.cpp weight_cache.cpp window.cpp
-  LIBRARIES tierflow_trace tierflow_measure tierflow_memory tierflow_plan tierflow::nvme)
+  LIBRARIES tierflow_trace tierflow_profile tierflow_memory tierflow_plan)

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/text.h"
-#include "measure/training_io.h"
+#include "profile/training_io.h"
 #include "tierflow/error.h"
 
 namespace tierflow {

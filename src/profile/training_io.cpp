@@ -1,4 +1,4 @@
-#include "measure/training_io.h"
+#include "profile/training_io.h"
 
 #include <sys/stat.h>
 

@@ -1,4 +1,4 @@
-#include "measure/machine.h"
+#include "profile/machine.h"
 
 #include <algorithm>
 #include <cstdlib>

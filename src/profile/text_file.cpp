@@ -1,4 +1,4 @@
-#include "measure/text_file.h"
+#include "profile/text_file.h"
 
 #include <unistd.h>
 

@@ -1,11 +1,11 @@
-#include "measure/profile.h"
+#include "profile/profile.h"
 
 #include <fstream>
 #include <sstream>
 
-#include "measure/text_file.h"
-#include "measure/training_io.h"
 #include "nvme/temp_folder.h"
+#include "profile/text_file.h"
+#include "profile/training_io.h"
 #include "runtime/workload.h"
 
 namespace tierflow::testing {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "measure/machine.h"
+#include "profile/machine.h"
 
 namespace tierflow {
 

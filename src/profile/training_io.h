@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "measure/profile.h"
+#include "profile/profile.h"
 #include "tierflow/config.h"
 
 namespace tierflow {

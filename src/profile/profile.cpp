@@ -1,4 +1,4 @@
-#include "measure/profile.h"
+#include "profile/profile.h"
 
 #include <algorithm>
 #include <array>
@@ -11,7 +11,7 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
-#include "measure/text_file.h"
+#include "profile/text_file.h"
 #include "tierflow/config.h"
 #include "tierflow/error.h"
 #include "tierflow/nvme/engine.h"
