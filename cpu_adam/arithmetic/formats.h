@@ -2,6 +2,14 @@
 
 // Conversions between fp32 and the stored formats. Every store makes NaN canonical, because
 // processors disagree on the sign and payload of the NaN that an operation returns.
+//
+// An update that is small against its weight would be lost in 16 bits, so the optimizer works on an
+// fp32 master. A bf16 number is the upper half of an fp32 number, so the master of a bf16 weight is
+// not stored whole: the weight serves as its upper half, and a 16-bit remainder holds the rest. The
+// weight is rounded to nearest and may thus lie above the master, which is why the remainder is
+// signed, and is added to the weight's bits. This saves two bytes a parameter and loses nothing,
+// but a remainder means something only beside the weight that it was split from. An fp16 number has
+// another exponent than fp32, so there the remainder is the whole master.
 
 #include <cstddef>
 #include <cstdint>

@@ -1,5 +1,18 @@
 #pragma once
 
+// `step` does not update the records that live on the host. It queues a job for each, in the order
+// in which the next forward pass will use them, and returns. The update then runs behind that pass,
+// and an op waits only for the jobs of its own weights, which move to the front of the queue.
+//
+// One thread works through the queue in chunks. A chunk whose fields are all in RAM goes straight
+// to the SIMD workers. Any other first gets a staging slot, into which the disk reads it, and from
+// which the disk writes it back afterwards. With three slots or more, reading, computing and
+// writing overlap.
+//
+// A job is "published" once its new weight is home, which is all that an op needs, and "written"
+// once its state is back on disk too. A save holds records back: their later jobs touch only the
+// chunks that the save has already read.
+
 #include <cstddef>
 #include <cstdint>
 #include <list>
@@ -12,8 +25,7 @@
 
 namespace tierflow {
 
-/// The deferred update of records that live on the host. One thread feeds batches of chunks to the
-/// workers, while the disk reads the chunks ahead of them and writes those behind.
+/// The deferred update of records that live on the host.
 class Pipeline {
  public:
   using Lock = Monitor::Lock;

@@ -1,5 +1,16 @@
 #pragma once
 
+// A collective works only if every rank starts the same one at the same place in its sequence. But
+// ranks need not take the same path through a model: one may skip a layer, use other experts, or
+// fill its bucket of gradients sooner. So no rank starts a transfer on its own. It comes to a
+// meeting, which is a series of rounds of small messages.
+//
+// In a round, each rank says at which point of the step it stands, and what it wants. All ranks now
+// have the same list, so all start the same transfers in the same order, also for wants that are
+// not their own. The ranks at the earliest point then leave. The others stay for the next round,
+// because those that left are behind them and may yet ask for their shards. That is why each pass
+// ends with a meeting, and why a rank that is done cannot simply go on.
+
 #include <optional>
 #include <string>
 
@@ -20,10 +31,6 @@ enum class Point : std::uint8_t {
 };
 
 /// Gives ranks that take different paths one order of collectives. Belongs to the current caller.
-///
-/// In a round, each rank says where it stands and what it wants. All then serve all wants. Those at
-/// the earliest point go on, and the rest stay for the next round. So a rank never takes part in a
-/// transfer without knowing what it is of.
 class Meetings {
  public:
   Meetings(Core& core, Channel& channel, Gatherer& gatherer, Reducer& reducer, Values& values)
