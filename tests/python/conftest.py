@@ -7,10 +7,19 @@ import torch
 torch.set_num_threads(1)
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or scripts/fake-cuda")
 
 
-@pytest.fixture(params=["cpu", "sim", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture
+def fake_gpu():
+    """The stand-in's counters, for a test that a real card cannot run. Mark the test `cuda`."""
+    return pytest.importorskip("fake_gpu", reason="needs scripts/fake-cuda")
+
+
+@pytest.fixture(params=["cpu", "sim", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
 

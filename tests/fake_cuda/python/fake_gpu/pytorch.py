@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fake_gpu import cuda_only, library
+from fake_gpu import cuda_only, library, nccl
 
 _DEVICE_BIT = 1 << 52  # As in card.h.
 _CPU = torch.device("cpu")
@@ -30,6 +30,8 @@ _NATIVE = {
 # These have one kernel for all devices, which goes on to compiled code.
 _COMMON = {"convolution"}
 _INDEXING = {"index", "_unsafe_index", "index_put_", "_index_put_impl_"}
+_SUBSTITUTES = {(name, ""): kernel for name, kernel in cuda_only.KERNELS.items()}
+_SUBSTITUTES["alltoall_", ""] = nccl.all_to_all
 
 _libraries = {}
 _drawing = threading.RLock()
@@ -39,8 +41,9 @@ def adapt():
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(False)
     torch.backends.cudnn.enabled = False
+    nccl.adapt()
     # A process that makes no CUDA tensor is spared the time.
-    torch.cuda._lazy_call(_override_aten)
+    torch.cuda._lazy_call(_override_all)
 
 
 def on_host(tensor):
@@ -77,14 +80,14 @@ def _override(name, kernel):
         _libraries[namespace].impl(name, kernel, "CUDA", allow_override=True)
 
 
-def _override_aten():
+def _override_all():
     names = set(torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"))
     for name in names | {f"aten::{name}" for name in _COMMON}:
         namespace, _, short = name.partition("::")
         base, _, overload = short.partition(".")
-        if namespace != "aten" or base in _NATIVE:
+        if namespace not in ("aten", "c10d") or base in _NATIVE:
             continue
-        results = torch._C._get_schema(f"aten::{base}", overload).returns
+        results = torch._C._get_schema(f"{namespace}::{base}", overload).returns
         if not any(one.alias_info and not one.alias_info.is_write for one in results):
             run_on_host(name)
     _override("aten::copy_", _copy)
@@ -170,6 +173,18 @@ class _HostKernel:
             for tag in (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
         )
 
+    def _with_tensors_for_numbers(self, args):
+        """A number that C++ wrapped in a tensor arrives bare, and few ops take it back so."""
+        if torch._C._should_allow_numbers_as_tensors(self.name):
+            return args
+        like = next((one for one in args if isinstance(one, torch.Tensor)), None)
+        return [
+            torch.tensor(value, dtype=torch.result_type(on_host(like), value), device=_CPU)
+            if isinstance(value, int | float) and isinstance(declared.type, torch.TensorType)
+            else value
+            for value, declared in zip(args, self.op._schema.arguments, strict=False)
+        ]
+
     def _run(self, device, args, kwargs):
         originals = {}
 
@@ -180,6 +195,8 @@ class _HostKernel:
                 return view
             if isinstance(value, torch.Generator):
                 return None
+            if isinstance(value, torch.ScriptObject) and value._type().name() == "ProcessGroup":
+                return nccl.on_host(value)
             return _CPU if isinstance(value, torch.device) else value
 
         def up(value):
@@ -191,11 +208,9 @@ class _HostKernel:
             on_host(result).copy_(value)
             return result
 
+        args = self._with_tensors_for_numbers(args)
         args, kwargs = _map(down, args), {key: _map(down, kwargs[key]) for key in kwargs}
-        if self.name in cuda_only.KERNELS and self.overload in ("", "default"):
-            results = cuda_only.KERNELS[self.name](*args, **kwargs)
-        else:
-            results = self.op(*args, **kwargs)
+        results = _SUBSTITUTES.get((self.name, self.overload), self.op)(*args, **kwargs)
         for original, view in originals.values():
             if view.shape != original.shape:  # The op has resized an `out` argument.
                 on_host(original.resize_(view.shape)).copy_(view.clone())
