@@ -107,10 +107,9 @@ Finding judge_cores(const Survey& survey) {
   }
   const double threads = std::ceil(*quota);
   return {"cores", warning,
-          concat("the cgroup gives ", survey.cores, " threads the time of ", *quota,
-                 " cores, so they are throttled"),
-          concat("pass --threads ", threads, " and set OMP_NUM_THREADS=", threads,
-                 ", or raise the quota (docker run --cpus)")};
+          concat("the cgroup gives ", survey.cores, " cores the time of ", *quota,
+                 ", so --threads defaults to ", threads, ", and PyTorch's threads are throttled"),
+          concat("set OMP_NUM_THREADS=", threads, ", or raise the quota (docker run --cpus)")};
 }
 
 Finding judge_huge_pages(const SystemFacts& system) {

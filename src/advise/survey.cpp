@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "device/backends.h"
+#include "memory/cgroups.h"
 #include "memory/system_memory.h"
 #include "tierflow/cpu_adam/workers.h"
 #include "tierflow/nvme/swap_file.h"
@@ -31,37 +32,12 @@ std::optional<double> positive_number(const std::string& text) {
   return number > 0 ? std::optional(number) : std::nullopt;
 }
 
-/// The folders of this process's cgroup and of those above it, in both versions.
-std::vector<fs::path> cgroup_folders(const fs::path& root) {
-  std::vector<fs::path> folders;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string id, controllers, group; std::getline(groups, id, ':') &&
-                                           std::getline(groups, controllers, ':') &&
-                                           std::getline(groups, group);) {
-    for (fs::path path = fs::path(group).relative_path();; path = path.parent_path()) {
-      folders.push_back(root / "sys/fs/cgroup" / controllers / path);
-      if (path.empty()) break;
-    }
-  }
-  return folders;
-}
-
 void read_cgroup_limits(const fs::path& root, SystemFacts& facts) {
-  // Version 1 writes "no limit" as nearly 2^63.
-  constexpr double kNoLimitBytes = 0x1p62;
-  for (const fs::path& folder : cgroup_folders(root)) {
-    const auto bytes = positive_number(line_after(folder / "memory.max") +
-                                       line_after(folder / "memory.limit_in_bytes"));
-    if (bytes && *bytes < kNoLimitBytes) {
-      const auto limit = static_cast<std::uint64_t>(*bytes);
-      facts.cgroup_bytes = std::min(facts.cgroup_bytes.value_or(limit), limit);
-    }
-    std::istringstream share(line_after(folder / "cpu.max") +
-                             line_after(folder / "cpu.cfs_quota_us") + " " +
-                             line_after(folder / "cpu.cfs_period_us"));
-    if (double quota = 0, period = 0; share >> quota >> period && quota > 0 && period > 0) {
-      facts.cgroup_cores = std::min(facts.cgroup_cores.value_or(quota / period), quota / period);
-    }
+  for (const MemoryLimit& one : read_memory_limits(root)) {
+    facts.cgroup_bytes = std::min(facts.cgroup_bytes.value_or(one.limit_bytes), one.limit_bytes);
+  }
+  for (const CoreLimit& one : read_core_limits(root)) {
+    facts.cgroup_cores = std::min(facts.cgroup_cores.value_or(one.cores), one.cores);
   }
 }
 

@@ -13,6 +13,7 @@
 #include "measure/output.h"
 #include "measure/ram.h"
 #include "measure/scale.h"
+#include "memory/cgroups.h"
 #include "memory/system_memory.h"
 #include "profile/text_file.h"
 #include "tierflow/error.h"
@@ -297,7 +298,7 @@ class Bench::Steps {
 
   Options options_;
   Matmul matmul_;
-  Workers all_{cpu_adam::supported_instruction_sets().front(), 0};
+  Workers all_{cpu_adam::supported_instruction_sets().front(), usable_cores()};
   std::uint64_t memory_bytes_ = 0;
   std::vector<IoSettings> candidates_;
   std::unique_ptr<Device> device_;

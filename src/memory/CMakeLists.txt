@@ -1,1 +1,1 @@
-tierflow_layer(memory SOURCES mapping.cpp system_memory.cpp LIBRARIES tierflow_base)
+tierflow_layer(memory SOURCES cgroups.cpp mapping.cpp system_memory.cpp LIBRARIES tierflow_base)

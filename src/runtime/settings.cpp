@@ -5,6 +5,7 @@
 
 #include "base/rounding.h"
 #include "base/text.h"
+#include "memory/cgroups.h"
 #include "memory/system_memory.h"
 #include "profile/training_io.h"
 #include "tierflow/error.h"
@@ -70,7 +71,7 @@ void check(const Config& config) {
 std::unique_ptr<Context> make_context(const Config& config, Parts parts) {
   check_values(config);
   const cpu_adam::InstructionSet set = instruction_set(config.instruction_set);
-  auto context = std::make_unique<Context>(set, config.threads.value_or(0));
+  auto context = std::make_unique<Context>(set, config.threads.value_or(usable_cores()));
   context->device = parts.device ? std::move(parts.device) : make_device(config, set);
   if (!config.trace.empty()) {
     context->tracer = std::make_unique<Tracer>(config.trace, *context->device);

@@ -81,12 +81,13 @@ std::shared_ptr<ShardedRuntime> start_sharded(const Config& config, std::shared_
                                               int stage, Parts parts) {
   if (!ranks) throw ConfigError("a sharded runtime needs ranks");
   Channel channel(std::move(ranks));
-  const Config own = share_host(config, channel);
+  const HostShare own = share_host(config, channel);
   std::shared_ptr<Core> core;
   Sharding mine{channel.rank(), channel.size(), stage};
   channel.propose([&] {
     if (stage < 1 || stage > 3) throw ConfigError(concat("stage=", stage, " must be 1, 2 or 3"));
-    core = std::make_shared<Core>(own, std::move(parts));
+    core = std::make_shared<Core>(own.config, std::move(parts));
+    if (!own.note.empty()) core->context->ledger.note_once(own.note);
     const Budgets& budgets = core->budgets;
     mine.discrete = budgets.discrete;
     mine.least_budget_bytes = sharding_budget_bytes(budgets);

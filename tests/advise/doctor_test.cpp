@@ -80,14 +80,14 @@ TEST_F(Doctor, FindsTheLowestCgroupLimits) {
   write("sys/fs/cgroup/job/memory.max", "8589934592");
   write("sys/fs/cgroup/job/cpu.max", "250000 100000");
   expect(on("memory"), Severity::note, "8.0 GiB");
-  expect(on("cores"), Severity::warning, "--threads 3");
+  expect(on("cores"), Severity::warning, "OMP_NUM_THREADS=3");
 
   write("proc/self/cgroup", "5:memory:/old\n3:cpu,cpuacct:/old");
   write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "9223372036854771712");
   write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us", "400000");
   write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_period_us", "100000");
   expect(on("memory"), Severity::ok, "no cgroup limit");
-  expect(on("cores"), Severity::warning, "--threads 4");
+  expect(on("cores"), Severity::warning, "OMP_NUM_THREADS=4");
 }
 
 TEST_F(Doctor, NamesTheKernelSettingToChange) {

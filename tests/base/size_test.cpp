@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "base/rounding.h"
+#include "memory/cgroups.h"
 #include "memory/system_memory.h"
 #include "nvme/temp_folder.h"
 #include "tierflow/config.h"
@@ -64,6 +65,38 @@ TEST_F(SystemMemoryTest, ReadsVersion1InsideAContainer) {
   put("sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");
   put("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
   EXPECT_EQ(available(), 6000);
+  put("sys/fs/cgroup/memory/memory.stat",
+      "hierarchical_memory_limit 4000\ntotal_active_file 200\n");
+  EXPECT_EQ(available(), 3200);
+}
+
+TEST_F(SystemMemoryTest, StaysBelowThePointWhereTheKernelThrottles) {
+  put("proc/self/cgroup", "0::/\n");
+  put("sys/fs/cgroup/memory.max", "9000\n");
+  put("sys/fs/cgroup/memory.high", "5000\n");
+  put("sys/fs/cgroup/memory.current", "1000\n");
+  EXPECT_EQ(available(), 4000);
+}
+
+TEST_F(SystemMemoryTest, LimitsAreKnownByTheirGroupUnderAnyPath) {
+  put("sys/fs/cgroup/a/memory.max", "5000\n");
+  put("sys/fs/cgroup/b/memory.max", "5000\n");
+  std::filesystem::create_directory_symlink("a", root_.path() / "sys/fs/cgroup/also-a");
+  const auto group_of = [&](const char* line) {
+    put("proc/self/cgroup", line);
+    return read_memory_limits(root_.path()).at(0).group;
+  };
+  EXPECT_EQ(group_of("0::/a\n"), group_of("0::/also-a/step\n"));
+  EXPECT_NE(group_of("0::/a\n"), group_of("0::/b\n"));
+}
+
+TEST_F(SystemMemoryTest, ACpuQuotaBoundsTheCores) {
+  const int cores = usable_cores(root_.path());
+  put("proc/self/cgroup", "0::/job\n");
+  put("sys/fs/cgroup/job/cpu.max", "max 100000\n");
+  EXPECT_EQ(usable_cores(root_.path()), cores);
+  put("sys/fs/cgroup/cpu.max", "50000 100000\n");
+  EXPECT_EQ(usable_cores(root_.path()), 1);
 }
 
 }  // namespace

@@ -207,21 +207,52 @@ TEST(Disagreement, ASaveOrLoadThatFailsOnOneRankChangesNothing) {
 
 TEST(HostShare, TheRanksOfAHostDivideWhatIsLeftOpen) {
   const Surroundings here{1, 1, 1, 16, 64 * kGiB};
-  const std::array ranks{here, Surroundings{2, 1, 1, 16, 64 * kGiB}, here,
-                         Surroundings{1, 2, 2, 6, 64 * kGiB}};
+  std::array ranks{here, Surroundings{2, 1, 1, 16, 64 * kGiB}, here,
+                   Surroundings{1, 2, 2, 6, 64 * kGiB}};
   const Config open{.nvme = {"a", "b", "c", "d"}};
-  const Config third = divide_host(open, ranks, 2);
+  const Config third = divide_host(open, ranks, 2).config;
   EXPECT_EQ(third.host_memory_bytes, 16 * kGiB);
   EXPECT_EQ(third.threads, 8);
   EXPECT_EQ(third.nvme, (std::vector<fs::path>{"c", "d"}));
-  EXPECT_EQ(divide_host(open, ranks, 1).host_memory_bytes, 48 * kGiB);
-  EXPECT_EQ(divide_host(open, ranks, 3).threads, 6);
-  EXPECT_EQ(divide_host(open, ranks, 3).nvme, open.nvme);
+  EXPECT_EQ(divide_host(open, ranks, 1).config.host_memory_bytes, 48 * kGiB);
+  EXPECT_EQ(divide_host(open, ranks, 3).config.threads, 6);
+  EXPECT_EQ(divide_host(open, ranks, 3).config.nvme, open.nvme);
 
-  const Config given = divide_host({.host_memory_bytes = 5, .nvme = {"a"}, .threads = 3}, ranks, 2);
+  ranks[2].given_bytes = 5;
+  const Config given =
+      divide_host({.host_memory_bytes = 5, .nvme = {"a"}, .threads = 3}, ranks, 2).config;
   EXPECT_EQ(given.host_memory_bytes, 5);
   EXPECT_EQ(given.threads, 3);
   EXPECT_EQ(given.nvme.size(), 1);
+}
+
+TEST(HostShare, ALimitIsDividedOnlyAmongTheRanksUnderIt) {
+  const auto inside = [](std::uint64_t container) {
+    Surroundings one{1, 1, 1, 96, 512 * kGiB};
+    one.memory_limits = {{container, 20 * kGiB, 16 * kGiB}};
+    one.core_limits = {{container, 7.5}};
+    return one;
+  };
+  const std::array ranks{inside(7), inside(8), inside(8)};
+  EXPECT_EQ(divide_host({}, ranks, 0).config.host_memory_bytes, 12 * kGiB);
+  EXPECT_EQ(divide_host({}, ranks, 0).config.threads, 8);
+  EXPECT_EQ(divide_host({}, ranks, 1).config.host_memory_bytes, 6 * kGiB);
+  EXPECT_EQ(divide_host({}, ranks, 1).config.threads, 4);
+}
+
+TEST(HostShare, GivenBudgetsMustFitTogether) {
+  const auto asking = [](std::uint64_t host, std::uint64_t bytes) {
+    return Surroundings{host, 1, 1, 16, 62 * kGiB, kGiB, bytes};
+  };
+  const std::array ranks{asking(1, 60 * kGiB), asking(1, 20 * kGiB), asking(2, 60 * kGiB)};
+  const auto share = [&](int rank) {
+    return divide_host({.host_memory_bytes = ranks[rank].given_bytes}, ranks, rank);
+  };
+  EXPECT_EQ(share(0).config.host_memory_bytes, 48 * kGiB);
+  EXPECT_EQ(share(1).config.host_memory_bytes, 16 * kGiB);
+  EXPECT_NE(share(1).note.find("64.0 GiB to give to the 2 ranks"), std::string::npos);
+  EXPECT_EQ(share(2).config.host_memory_bytes, 60 * kGiB);
+  EXPECT_TRUE(share(2).note.empty());
 }
 
 TEST(HostShare, TheCoresNearAGpuComeFromTheSystem) {
