@@ -30,6 +30,7 @@ struct NamedRecord {
   std::vector<std::uint64_t> shape;
   bool with_state = true;   ///< The moments and the step count too.
   bool with_master = true;  ///< If false, the weight alone and not its remainder.
+  bool with_weight = true;  ///< If false, the state alone: a load leaves the weight and its master.
 };
 
 /// Anything else that a run needs: a buffer, hyperparameters, the state of a generator.
@@ -42,6 +43,14 @@ struct NamedBytes {
 /// Ready once the checkpoint is durable. Otherwise `get` throws `CheckpointError`, or the error
 /// that ended the runtime.
 using Saving = std::shared_future<void>;
+
+/// Whether a save to `folder` has been completed. One that was cut short before that leaves the
+/// folder without a checkpoint. Blocks, and does not look for damage.
+[[nodiscard]] bool is_checkpoint(const std::filesystem::path& folder);
+
+/// Tries every step of a save on the mount of `path`, which need not exist, and leaves nothing
+/// behind. Blocks, and throws `CheckpointError` with the step that the mount refuses.
+void check_checkpoint_path(const std::filesystem::path& path);
 
 class CheckpointFiles;
 

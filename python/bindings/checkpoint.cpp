@@ -21,7 +21,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_ro("dtype", &TensorInfo::dtype)
       .def_ro("shape", &TensorInfo::shape);
   nb::class_<NamedRecord>(module, "NamedRecord")
-      .def(nb::init<std::string, RecordId, Shape, bool, bool>());
+      .def(nb::init<std::string, RecordId, Shape, bool, bool, bool>());
   nb::class_<NamedBuffer>(module, "NamedBuffer").def(nb::init<std::string, TensorInfo, Buffer>());
 
   nb::class_<Saving>(module, "Saving")
@@ -44,6 +44,8 @@ void bind_checkpoint(nb::module_& module) {
           },
           blocks);
 
+  module.def("is_checkpoint", &is_checkpoint, blocks);
+  module.def("check_checkpoint_path", &check_checkpoint_path, blocks);
   module.def(
       "split_master",
       [](DType type, Buffer master, Buffer weight, Buffer remainder) {

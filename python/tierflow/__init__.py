@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tierflow._checkpoint.export import export
 from tierflow._checkpoint.load import load
 from tierflow._checkpoint.save import save
+from tierflow._checkpoint.stored import is_checkpoint
 from tierflow._config.settings import Config
 from tierflow._core import (
     CapacityError,
@@ -45,6 +46,7 @@ __all__ = [
     "export",
     "from_pretrained",
     "init",
+    "is_checkpoint",
     "load",
     "materialize",
     "offload",

@@ -141,7 +141,14 @@ class TensorInfo:
 
 class NamedRecord:
     def __init__(
-        self, key: str, record: int, shape: Sequence[int], with_state: bool, with_master: bool, /
+        self,
+        key: str,
+        record: int,
+        shape: Sequence[int],
+        with_state: bool,
+        with_master: bool,
+        with_weight: bool,
+        /,
     ) -> None: ...
 
 class NamedBuffer:
@@ -150,6 +157,9 @@ class NamedBuffer:
 class Saving:
     def done(self) -> bool: ...
     def wait(self) -> None: ...
+
+def is_checkpoint(folder: str | os.PathLike[str], /) -> bool: ...
+def check_checkpoint_path(path: str | os.PathLike[str], /) -> None: ...
 
 class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str], /) -> None: ...

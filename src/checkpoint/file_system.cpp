@@ -4,12 +4,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdio>
 #include <system_error>
 #include <utility>
 
-#include "base/rounding.h"
 #include "base/text.h"
 #include "tierflow/error.h"
 
@@ -44,7 +45,7 @@ OpenFile::OpenFile(OpenFile&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 
 OpenFile::~OpenFile() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ >= 0) ::close(descriptor_);
 }
 
 std::uint64_t OpenFile::size_bytes() const {
@@ -54,13 +55,36 @@ std::uint64_t OpenFile::size_bytes() const {
   return status.st_size;
 }
 
-void OpenFile::read(std::uint64_t first_byte, std::span<std::byte> values) const {
-  for (std::size_t done = 0; done < values.size();) {
-    const auto offset = static_cast<off_t>(first_byte + done);
-    const ssize_t count =
-        retried([&] { return pread(descriptor_, &values[done], values.size() - done, offset); });
-    if (count <= 0) throw_file_error("read", path_, count < 0 ? errno : EIO);
+template <typename Call>
+void OpenFile::transfer(std::string_view action, std::size_t size_bytes, const Call& call) const {
+  for (std::size_t done = 0; done < size_bytes;) {
+    ssize_t count = retried([&] { return call(done); });
+    if (count < 0 && errno == EINVAL) {
+      fcntl(descriptor_, F_SETFL, 0);
+      count = retried([&] { return call(done); });
+    }
+    if (count <= 0) throw_file_error(action, path_, count < 0 ? errno : EIO);
     done += count;
+  }
+}
+
+void OpenFile::read(std::uint64_t first_byte, std::span<std::byte> values) const {
+  transfer("read", values.size(), [&](std::size_t done) {
+    return pread(descriptor_, &values[done], values.size() - done,
+                 static_cast<off_t>(first_byte + done));
+  });
+}
+
+void OpenFile::write(std::uint64_t first_byte, std::span<const std::byte> values) const {
+  transfer("write", values.size(), [&](std::size_t done) {
+    return pwrite(descriptor_, &values[done], values.size() - done,
+                  static_cast<off_t>(first_byte + done));
+  });
+}
+
+void OpenFile::close() {
+  if (::close(std::exchange(descriptor_, -1)) != 0 && errno != EINTR) {
+    throw_file_error("write", path_, errno);
   }
 }
 
@@ -84,23 +108,19 @@ void FileSystem::make_folder(const Path& path) {
 
 OpenFile FileSystem::create(const Path& path, std::uint64_t size_bytes) {
   OpenFile file(path, O_WRONLY | O_CREAT | O_EXCL | O_DIRECT);
-  const auto length = static_cast<off_t>(round_up(size_bytes, kPageBytes));
+  const auto length = static_cast<off_t>(size_bytes);
   if (retried([&] { return fallocate(file.descriptor(), 0, 0, length); }) != 0 &&
-      errno != EOPNOTSUPP) {
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
     throw_file_error("write", path, errno);
   }
   return file;
 }
 
-void FileSystem::finish(const OpenFile& file, std::uint64_t size_bytes) {
-  if (retried([&] { return ftruncate(file.descriptor(), static_cast<off_t>(size_bytes)); }) != 0 ||
-      fsync(file.descriptor()) != 0) {
-    throw_file_error("write", file.path(), errno);
+void FileSystem::finish(OpenFile& file) {
+  if (retried([&] { return fsync(file.descriptor()); }) != 0) {
+    throw_file_error("sync", file.path(), errno);
   }
-}
-
-void FileSystem::rename(const Path& from, const Path& to) {
-  if (std::rename(from.c_str(), to.c_str()) != 0) throw_file_error("replace", to, errno);
+  file.close();
 }
 
 void FileSystem::remove(const Path& path) {
@@ -109,8 +129,12 @@ void FileSystem::remove(const Path& path) {
 
 void FileSystem::sync_folder(const Path& path) {
   const OpenFile folder(path, O_RDONLY | O_DIRECTORY);
-  // EINVAL is from a file system that has no such step.
-  if (fsync(folder.descriptor()) != 0 && errno != EINVAL) throw_file_error("write", path, errno);
+  // The answers of file systems that have no such step, because their names are durable at once.
+  constexpr std::array kDeclined{EINVAL, EOPNOTSUPP, ENOSYS, EBADF, EACCES, EPERM};
+  if (retried([&] { return fsync(folder.descriptor()); }) != 0 &&
+      std::ranges::count(kDeclined, errno) == 0) {
+    throw_file_error("sync", path, errno);
+  }
 }
 
 }  // namespace tierflow

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/checksum.h"
 #include "base/text.h"
@@ -20,11 +21,26 @@ auto naming(const std::filesystem::path& path, const Parse& parse) {
   }
 }
 
+std::optional<std::string> read_if_there(const std::filesystem::path& path) {
+  if (std::error_code error; !std::filesystem::exists(path, error) && !error) return std::nullopt;
+  const OpenFile file(path, O_RDONLY);
+  return file.read_text(std::min(file.size_bytes(), format::kMostTextBytes + 1));
+}
+
 }  // namespace
 
-std::string read_manifest(const std::filesystem::path& folder) {
-  const OpenFile file(folder / format::kManifestName, O_RDONLY);
-  return file.read_text(std::min(file.size_bytes(), format::kMostTextBytes + 1));
+std::optional<Manifest> find_manifest(const std::filesystem::path& folder) {
+  const std::optional<std::string> text = read_if_there(folder / format::kManifestName);
+  const std::optional<std::string> spare = read_if_there(folder / format::kSpareName);
+  if (spare && format::is_sound(*spare) &&
+      (!text || text == spare || !(format::is_sound(*text) || format::is_later(*text)))) {
+    return Manifest{*spare, true};
+  }
+  return text ? std::optional(Manifest{*text}) : std::nullopt;
+}
+
+bool is_checkpoint(const std::filesystem::path& folder) {
+  return find_manifest(folder).has_value();
 }
 
 void CheckpointFiles::Tensor::check(std::uint64_t found_checksum) const {
@@ -34,13 +50,14 @@ void CheckpointFiles::Tensor::check(std::uint64_t found_checksum) const {
 }
 
 CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder) : folder_(folder) {
-  const std::filesystem::path manifest = folder / format::kManifestName;
-  if (std::error_code error; !std::filesystem::exists(manifest, error) && !error) {
+  const std::optional<Manifest> manifest = find_manifest(folder);
+  if (!manifest) {
     throw CheckpointError(concat("there is no tierflow checkpoint at ", folder.string(),
-                                 ", which would be a folder with ", format::kManifestName));
+                                 ", which would be a folder with ", format::kManifestName,
+                                 "; a first save that was cut short leaves none"));
   }
-  const std::string text = read_manifest(folder);
-  for (const auto& file : naming(manifest, [&] { return format::parse_manifest(text); })) {
+  const auto parse = [&] { return format::parse_manifest(manifest->text); };
+  for (const format::File& file : naming(folder / format::kManifestName, parse)) {
     open(file);
   }
 }
@@ -54,6 +71,9 @@ void CheckpointFiles::open(const format::File& listed) {
                                  size < listed.size_bytes ? " is truncated" : " grew", ": it has ",
                                  size, " bytes, and was saved with ", listed.size_bytes));
   }
+  // This drops direct I/O where it needs more than a page's alignment.
+  alignas(kPageBytes) std::array<std::byte, kPageBytes> page{};
+  if (file.size_bytes >= page.size()) file.direct.read(0, page);
   const std::string start =
       file.buffered.read_text(std::min(file.size_bytes, format::kLengthBytes));
   const std::string header =

@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,8 +11,14 @@
 
 namespace tierflow {
 
-/// Stops a little past the format's limit.
-std::string read_manifest(const std::filesystem::path& folder);
+struct Manifest {
+  std::string text;  ///< Cut a little past the format's limit.
+  /// Whether a save was cut short while it copied the spare, which therefore has the text.
+  bool from_spare = false;
+};
+
+/// The manifest that counts in a folder, sound or not. Nothing if no save to it has come that far.
+std::optional<Manifest> find_manifest(const std::filesystem::path& folder);
 
 /// The open files of a `Checkpoint`, and where each tensor lies. Constant once it is made.
 class CheckpointFiles {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <random>
 
 #include "base/text.h"
 #include "checkpoint/files.h"
@@ -15,8 +16,6 @@ namespace tierflow {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kNewManifestName = "tierflow-checkpoint.new";
 
 bool is_there(const fs::path& path) {
   std::error_code ignored;
@@ -31,14 +30,42 @@ fs::path resolved(const fs::path& path) {
   return whole.has_filename() ? whole : whole.parent_path();
 }
 
+/// Saves, replaces, reads and removes a checkpoint without tensors.
+void rehearse(const fs::path& folder) {
+  FileSystem files("auto");
+  const std::string text = format::make_manifest({});
+  for (int round = 0; round < 2; ++round) {
+    CheckpointFolder checkpoint(files, folder);
+    checkpoint.remove_leftovers();
+    checkpoint.commit(text);
+  }
+  if (const auto found = find_manifest(folder); !found || found->text != text) {
+    throw CheckpointError("a file does not read back as it was written");
+  }
+  files.remove(folder / format::kManifestName);
+}
+
 }  // namespace
 
-CheckpointFolder::CheckpointFolder(FileSystem& files, const Path& path)
-    : files_(files), target_(resolved(path)), folder_(target_) {
-  if (!is_there(target_)) {
-    folder_.replace_filename(concat('.', target_.filename().string(), ".partial"));
-    make_folders(folder_);
+void check_checkpoint_path(const fs::path& path) {
+  fs::path nearest = resolved(path);
+  while (!is_there(nearest)) nearest = nearest.parent_path();
+  const fs::path trial = nearest / concat(".tierflow-check-", std::random_device()());
+  std::error_code ignored;
+  try {
+    rehearse(trial);
+  } catch (const CheckpointError& cause) {
+    fs::remove_all(trial, ignored);
+    throw CheckpointError(concat("checkpoints cannot be kept safely in ", path.string(), ": ",
+                                 cause.what(), "; save to a place where files can be written, ",
+                                 "synced and removed"));
   }
+  fs::remove_all(trial, ignored);
+}
+
+CheckpointFolder::CheckpointFolder(FileSystem& files, const Path& path)
+    : files_(files), folder_(resolved(path)), is_new_(!is_there(folder_)) {
+  make_folders(folder_);
   if (std::error_code ignored; !fs::is_directory(folder_, ignored)) {
     throw CheckpointError(concat(folder_.string(), " is not a tierflow checkpoint, which is a ",
                                  "folder; save to another path"));
@@ -46,7 +73,7 @@ CheckpointFolder::CheckpointFolder(FileSystem& files, const Path& path)
   lock_.emplace(folder_, O_RDONLY | O_DIRECTORY);
   // Other errors are from a file system that has no locks for folders.
   if (flock(lock_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    throw CheckpointError(concat("another save to ", target_.string(), " is under way"));
+    throw CheckpointError(concat("another save to ", folder_.string(), " is under way"));
   }
   inspect();
 }
@@ -54,10 +81,10 @@ CheckpointFolder::CheckpointFolder(FileSystem& files, const Path& path)
 CheckpointFolder::~CheckpointFolder() {
   try {
     if (!committing_) {
-      files_.remove(new_manifest_path());
+      if (!half_committed_) files_.remove(folder_ / format::kSpareName);
       remove_data(
           [&](const std::string& name) { return format::generation_of(name) == generation_; });
-      if (folder_ != target_) files_.remove(folder_);
+      if (is_new_) files_.remove(folder_);
     }
   } catch (const CheckpointError&) {
     // The next save removes what is left.
@@ -66,9 +93,12 @@ CheckpointFolder::~CheckpointFolder() {
 }
 
 void CheckpointFolder::remove_leftovers() {
-  // A killed save may have left its rename unsynced, and then the files before it still count.
+  // A killed save may have left its last steps unsynced, and then the files before them still
+  // count.
   files_.sync_folder(folder_);
-  files_.remove(new_manifest_path());
+  if (half_committed_) replace_manifest(*half_committed_);
+  half_committed_.reset();
+  files_.remove(folder_ / format::kSpareName);
   if (in_use_) remove_data([&](const std::string& name) { return !in_use_->contains(name); });
 }
 
@@ -76,43 +106,30 @@ fs::path CheckpointFolder::data_path(std::size_t index) const {
   return folder_ / format::file_name(generation_, index);
 }
 
-fs::path CheckpointFolder::new_manifest_path() const { return folder_ / kNewManifestName; }
-
-void CheckpointFolder::commit() {
+void CheckpointFolder::commit(std::string_view manifest) {
   files_.sync_folder(folder_);
+  write(format::kSpareName, manifest);
   committing_ = true;
-  files_.rename(new_manifest_path(), folder_ / format::kManifestName);
-  files_.sync_folder(folder_);
+  replace_manifest(manifest);
   try {
+    files_.remove(folder_ / format::kSpareName);
     remove_data(
         [&](const std::string& name) { return format::generation_of(name) != generation_; });
   } catch (const CheckpointError&) {
     // The checkpoint is whole, and the next save removes what is left.
   }
-  if (folder_ == target_) return;
-  try {
-    files_.rename(folder_, target_);
-  } catch (const CheckpointError& error) {
-    if (!move_into_target()) {
-      throw CheckpointError(concat(error.what(), "; the checkpoint is in ", folder_.string()));
-    }
-  }
-  files_.sync_folder(target_.parent_path());
 }
 
-bool CheckpointFolder::move_into_target() {
-  if (std::error_code ignored; !fs::is_directory(target_, ignored)) return false;
-  const std::set<std::string> ours = names();
-  const auto taken = [&](const std::string& name) { return is_there(target_ / name); };
-  if (std::ranges::any_of(ours, taken)) return false;
-  for (const std::string& name : ours) {
-    if (name != format::kManifestName) files_.rename(folder_ / name, target_ / name);
-  }
-  files_.sync_folder(target_);
-  files_.rename(folder_ / format::kManifestName, target_ / format::kManifestName);
-  files_.sync_folder(target_);
-  files_.remove(folder_);
-  return true;
+void CheckpointFolder::write(std::string_view name, std::string_view text) {
+  OpenFile file = files_.create(folder_ / name, text.size());
+  file.write(0, std::as_bytes(std::span(text)));
+  files_.finish(file);
+  files_.sync_folder(folder_);
+}
+
+void CheckpointFolder::replace_manifest(std::string_view text) {
+  files_.remove(folder_ / format::kManifestName);
+  write(format::kManifestName, text);
 }
 
 void CheckpointFolder::make_folders(const Path& path) {
@@ -124,18 +141,22 @@ void CheckpointFolder::make_folders(const Path& path) {
 
 void CheckpointFolder::inspect() {
   const std::set<std::string> present = names();
-  const bool has_manifest = present.contains(std::string(format::kManifestName));
+  bool is_ours = present.empty();
   for (const std::string& name : present) {
     const std::uint64_t generation = format::generation_of(name);
     generation_ = std::max(generation_, generation + 1);
-    if (has_manifest || generation != 0 || name == kNewManifestName) continue;
-    throw CheckpointError(concat(folder_.string(), " holds ", name, " and is not a tierflow ",
-                                 "checkpoint; save to a new or empty folder"));
+    is_ours |= generation != 0 || name == format::kManifestName || name == format::kSpareName;
+  }
+  if (!is_ours) {
+    throw CheckpointError(concat(folder_.string(), " holds ", *present.begin(), " and is not a ",
+                                 "tierflow checkpoint; save to a new or empty folder"));
   }
   in_use_.emplace();
-  if (!has_manifest) return;
+  const std::optional<Manifest> manifest = find_manifest(folder_);
+  if (!manifest) return;
 
-  const std::string text = read_manifest(folder_);
+  const std::string& text = manifest->text;
+  if (manifest->from_spare) half_committed_ = text;
   if (format::is_later(text)) {
     throw CheckpointError(concat(folder_.string(),
                                  " holds a checkpoint of a later format version; ",

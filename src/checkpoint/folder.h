@@ -9,8 +9,10 @@
 
 namespace tierflow {
 
-/// Replaces a checkpoint atomically. New files get names that no manifest has used, and one rename
-/// makes them the checkpoint. Calls block, and throw `CheckpointError`.
+/// Replaces a checkpoint without a rename, which some mounts lack and others do in two steps. New
+/// files get names that no manifest has used. The new manifest is written twice: first as the
+/// spare, and then in the old one's place. While that place is empty or half written, readers take
+/// the spare. Calls block, and throw `CheckpointError`.
 class CheckpointFolder {
  public:
   using Path = std::filesystem::path;
@@ -19,32 +21,31 @@ class CheckpointFolder {
   CheckpointFolder(FileSystem& files, const Path& path);
   CheckpointFolder(const CheckpointFolder&) = delete;
   CheckpointFolder& operator=(const CheckpointFolder&) = delete;
-  /// Removes the new files, unless `commit` has begun.
+  /// Removes the new files, unless they may have become the checkpoint.
   ~CheckpointFolder();
 
-  /// Frees the room of saves that were cut short.
+  /// Completes or removes what a save that was cut short has left.
   void remove_leftovers();
 
   [[nodiscard]] Path data_path(std::size_t index) const;
-  [[nodiscard]] Path new_manifest_path() const;
-  /// Those files must be durable.
-  void commit();
+  /// The files that `manifest` lists must be durable.
+  void commit(std::string_view manifest);
 
  private:
   void make_folders(const Path& path);
   void inspect();
-  /// For a target that got files during the save, such as a tokenizer. False if they are in the
-  /// way.
-  bool move_into_target();
+  void write(std::string_view name, std::string_view text);
+  void replace_manifest(std::string_view text);
   [[nodiscard]] std::set<std::string> names() const;
   template <typename Predicate>
   void remove_data(const Predicate& unwanted);
 
   FileSystem& files_;
-  Path target_;
-  Path folder_;  ///< The target or, while that does not exist, a hidden folder beside it.
+  Path folder_;
+  bool is_new_;
   std::optional<OpenFile> lock_;
   std::optional<std::set<std::string>> in_use_;  ///< Unknown if the manifest is damaged.
+  std::optional<std::string> half_committed_;    ///< The spare, where that counts.
   std::uint64_t generation_ = 1;
   bool committing_ = false;
 };

@@ -264,6 +264,15 @@ std::vector<File> parse_manifest(std::string_view text) {
   });
 }
 
+bool is_sound(std::string_view text) {
+  try {
+    parse_manifest(text);
+    return true;
+  } catch (const CheckpointError&) {
+    return false;
+  }
+}
+
 bool is_later(std::string_view text) {
   try {
     return parse(text, [](const Json& json) { return whole(json.at("version")) > kVersion; });

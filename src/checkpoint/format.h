@@ -16,6 +16,7 @@ namespace tierflow::format {
 
 inline constexpr std::uint64_t kVersion = 1;
 inline constexpr std::string_view kManifestName = "tierflow-checkpoint.json";
+inline constexpr std::string_view kSpareName = "tierflow-checkpoint.new";
 inline constexpr std::size_t kMostTextBytes = 32 * kMiB;
 inline constexpr std::size_t kLengthBytes = 8;
 
@@ -55,6 +56,8 @@ std::vector<Tensor> parse_header(std::string_view header, const File& file);
 
 std::string make_manifest(const std::vector<File>& files);
 std::vector<File> parse_manifest(std::string_view text);
+/// Whether `parse_manifest` takes it.
+bool is_sound(std::string_view text);
 /// Whether this is a manifest of a later version, sound or not.
 bool is_later(std::string_view text);
 /// Sets the checksum that a manifest holds of itself.

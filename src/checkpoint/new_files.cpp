@@ -18,18 +18,9 @@ FileWriter NewFiles::start(std::size_t index) {
   return writer;
 }
 
-void NewFiles::finish() {
-  for (std::size_t i = 0; i < open_.size(); ++i) files_.finish(open_[i], listed[i].size_bytes);
-}
-
-void NewFiles::commit(CheckpointFolder& folder) {
-  const std::string manifest = format::make_manifest(listed);
-  open_.push_back(files_.create(folder.new_manifest_path(), manifest.size()));
-  FileWriter writer(writes_, *engine_, open_.back());
-  writer.append(std::as_bytes(std::span(manifest)));
+void NewFiles::finish(std::size_t index, FileWriter& writer) {
   writer.flush();
-  files_.finish(open_.back(), manifest.size());
-  folder.commit();
+  files_.finish(open_[index]);
 }
 
 FileSizeSignalBlock::FileSizeSignalBlock() {

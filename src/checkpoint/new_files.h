@@ -19,16 +19,14 @@ class NewFiles {
  public:
   /// `memory` is half of the blocks for transfers.
   NewFiles(FileSystem& files, std::span<std::byte> memory)
-      : files_(files), engine_(files.make_engine()), writes_(memory, kTransferBlocks / 2) {}
+      : files_(files), engine_(files.make_engine()), writes_(memory, 2) {}
 
   /// Takes the file's room on the disk.
   void create(const std::filesystem::path& path, const FilePlan& plan);
-  /// Past the header. Flush it before the next is started.
+  /// Past the header. Finish it before the next is started.
   [[nodiscard]] FileWriter start(std::size_t index);
-  /// Makes them all durable.
-  void finish();
-  /// Makes the files in `listed`, of this and other processes, the checkpoint.
-  void commit(CheckpointFolder& folder);
+  /// Makes the file durable.
+  void finish(std::size_t index, FileWriter& writer);
 
   std::vector<format::File> listed;  ///< The caller adds the tensors' checksums.
 

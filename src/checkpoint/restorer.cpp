@@ -107,10 +107,13 @@ Restorer::Restorer(Context& context, const std::function<Record&(RecordId)>& rec
       throw UsageError(concat("the shape of ", named.key, " does not match its ",
                               record.demand.elements, " elements"));
     }
-    const Tensor& weight = checked(checkpoint.at(named.key), named, record.dtype);
-    const bool splits = weight.info.dtype != format::name_of(record.dtype);
-    targets_.push_back({&weight, &record, Field::weight, splits, splits && named.with_master});
-    resets_.push_back({&record, named.with_state, named.with_state ? read_step_count(named) : 0});
+    if (named.with_weight) {
+      const Tensor& weight = checked(checkpoint.at(named.key), named, record.dtype);
+      const bool splits = weight.info.dtype != format::name_of(record.dtype);
+      targets_.push_back({&weight, &record, Field::weight, splits, splits && named.with_master});
+    }
+    resets_.push_back({&record, named.with_weight, named.with_state,
+                       named.with_state ? read_step_count(named) : 0});
     for (const Field moment : {Field::moment1, Field::moment2}) {
       const Tensor* saved = checkpoint.find(format::key_of(named.key, moment));
       if (saved == nullptr || !named.with_state) continue;
@@ -172,7 +175,9 @@ void Restorer::add_demands(std::vector<Demand>& demands) const {
 void Restorer::reset() {
   for (const Reset& reset : resets_) {
     for (const Field field : kStateFields) {
-      if (reset.with_state || field == Field::remainder) Fields::clear(*reset.record, field);
+      if (field == Field::remainder ? reset.with_weight : reset.with_state) {
+        Fields::clear(*reset.record, field);
+      }
     }
     if (reset.with_state) reset.record->step_count = reset.step_count;
   }

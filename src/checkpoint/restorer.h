@@ -47,6 +47,7 @@ class Restorer {
  private:
   struct Reset {
     Record* record;
+    bool with_weight;
     bool with_state;
     std::int64_t step_count;
   };

@@ -40,8 +40,7 @@ class Job {
     // All files are made first, so that a full disk shows before any update has waited.
     for (std::size_t i = 0; i < plan_.size(); ++i) files_.create(folder_.data_path(i), plan_[i]);
     for (std::size_t i = 0; i < plan_.size(); ++i) write_file(i, files_.listed[i]);
-    files_.finish();
-    files_.commit(folder_);
+    folder_.commit(format::make_manifest(files_.listed));
   }
 
  private:
@@ -73,7 +72,7 @@ class Job {
       }
     }
     keep_parts(0);
-    writer.flush();
+    files_.finish(index, writer);
   }
 
   void wait_for_update(const Origin& origin) {

@@ -44,12 +44,14 @@ void add_record(const Record& record, const NamedRecord& named, std::vector<Orig
 
   const bool has_master = named.with_master && !record.homes[Field::remainder].blank &&
                           !record.homes[Field::weight].blank && !record.awaited_checksum;
-  if (!has_master) {
-    add(named.key, record.dtype, {Field::weight});
-  } else if (record.dtype == DType::bf16) {
-    add(named.key, DType::fp32, {Field::weight, Field::remainder});
-  } else {
-    add(named.key, DType::fp32, {Field::remainder});
+  if (named.with_weight) {
+    if (!has_master) {
+      add(named.key, record.dtype, {Field::weight});
+    } else if (record.dtype == DType::bf16) {
+      add(named.key, DType::fp32, {Field::weight, Field::remainder});
+    } else {
+      add(named.key, DType::fp32, {Field::remainder});
+    }
   }
   if (!named.with_state) return;
   for (const Field moment : {Field::moment1, Field::moment2}) {

@@ -79,14 +79,26 @@ void FileWriter::append(std::span<const std::byte> bytes) {
 }
 
 void FileWriter::flush() {
-  if (used_bytes_ > 0) send();
+  const Ring::Bytes tail =
+      block_.subspan(round_down(used_bytes_, kPageBytes), used_bytes_ % kPageBytes);
+  used_bytes_ -= tail.size();
+  send();
   ring_.await_all();
+  file_.write(sent_bytes_, tail);
 }
 
 void FileWriter::send() {
-  const Ring::Bytes pages = std::exchange(block_, {}).first(round_up(used_bytes_, kPageBytes));
+  Ring::Bytes pages = std::exchange(block_, {}).first(std::exchange(used_bytes_, 0));
+  ring_.await_all();
+  if (sent_bytes_ == 0 && !pages.empty()) {
+    // This drops direct I/O where it needs more than a page's alignment.
+    file_.write(0, pages.first(kPageBytes));
+    sent_bytes_ = kPageBytes;
+    pages = pages.subspan(kPageBytes);
+  }
+  if (pages.empty()) return;
   ring_.start(engine_, nvme::Direction::write, file_, sent_bytes_, pages);
-  sent_bytes_ += std::exchange(used_bytes_, 0);
+  sent_bytes_ += pages.size();
 }
 
 void TensorReader::read_next(const Visit& visit) {

@@ -52,7 +52,8 @@ class Ring {
   std::size_t next_ = 0;
 };
 
-/// Writes a file from its start. It must outlive the ring's transfers.
+/// Writes a file from its start, with one transfer in flight while the next block is filled: a
+/// bucket takes bytes only in order. The file must outlive the ring's transfers.
 class FileWriter {
  public:
   FileWriter(Ring& ring, nvme::Engine& engine, const OpenFile& file)
@@ -62,7 +63,7 @@ class FileWriter {
   Ring::Bytes room();
   void advance(std::size_t size_bytes);
   void append(std::span<const std::byte> bytes);
-  /// Pads to a whole page, and waits for the writes.
+  /// Waits for the writes, and ends the file.
   void flush();
 
  private:

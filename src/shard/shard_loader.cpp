@@ -57,8 +57,9 @@ void Shards::load(const CheckpointFiles& checkpoint, std::span<const NamedRecord
   std::string subject = concat("load a checkpoint\none with the checksum ", contents.value());
   for (const NamedRecord& named : records) {
     gatherer.check_unused(tensors.at(named.record), "load");
-    subject += concat('\n', named.key, " for record ", named.record,
-                      named.with_state ? " with state" : "", named.with_master ? "" : " rounded");
+    subject +=
+        concat('\n', named.key, " for record ", named.record, named.with_state ? " with state" : "",
+               named.with_master ? "" : " rounded", named.with_weight ? "" : " without its weight");
   }
   meetings.call(subject);
 

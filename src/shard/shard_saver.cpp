@@ -52,7 +52,6 @@ class ShardSaver {
     std::string written;
     propose([&] {
       advance();
-      files_->finish();
       written = format::make_manifest(files_->listed);
     });
     const std::vector<Message> manifests = channel_.exchange(Message(written));
@@ -147,7 +146,7 @@ class ShardSaver {
         files_->listed[file_].checksums[origin.tensor.key] = std::exchange(checksum_, {}).value();
         done_bytes_ = 0;
       }
-      writer_->flush();
+      files_->finish(file_, *writer_);
       writer_.reset();
       origin_ = 0;
     }
@@ -164,7 +163,7 @@ class ShardSaver {
         files_->listed.push_back(std::move(file));
       }
     }
-    files_->commit(*folder_);
+    folder_->commit(format::make_manifest(files_->listed));
   }
 
   Shards& shards_;

@@ -29,9 +29,9 @@ struct Versions {
     runtime.save(path, names_of(work)).get();
   }
 
-  /// 0 if nothing is at the path. Throws if what is there is not whole.
+  /// 0 if no checkpoint is at the path. Throws if what is there is not whole.
   std::int64_t load(const fs::path& path) {
-    if (!fs::exists(path)) return 0;
+    if (!is_checkpoint(path)) return 0;
     runtime.load(Checkpoint(path), names_of(work));
     const std::int64_t version = runtime.step_count(0);
     EXPECT_TRUE(read_all(runtime, 0, Field::weight, 20 * kChunk) == values(version));
@@ -57,14 +57,10 @@ class PowerCuts final : public QuickFiles {
     add(path, {std::string(size_bytes, '\0')});
     return file;
   }
-  void finish(const OpenFile& file, std::uint64_t size_bytes) override {
-    QuickFiles::finish(file, size_bytes);
+  void finish(OpenFile& file) override {
+    QuickFiles::finish(file);
     nodes_[node_of(file.path())].contents = read_file(file.path());
     cut();
-  }
-  void rename(const Path& from, const Path& to) override {
-    QuickFiles::rename(from, to);
-    change({node_of(to.parent_path()), from.filename(), to.filename(), node_of(from)});
   }
   void remove(const Path& path) override {
     if (!fs::exists(path)) return;
@@ -235,20 +231,83 @@ TEST(Durability, OnlyACheckpointIsReplaced) {
   expect_error<CheckpointError>([&] { versions.save(path / "last", 3); }, {"later format"});
 }
 
-TEST(Durability, FilesThatArriveDuringAFirstSaveJoinIt) {
-  struct Meddler final : QuickFiles {
-    void make_folder(const Path& path) override {
-      QuickFiles::make_folder(path);
-      fs::create_directory(path.parent_path() / "last");
-      write_file(path.parent_path() / "last/tokenizer.json", "mine");
+/// Stands for a process that is killed before one of its steps: none from then on happens.
+class DyingFiles final : public QuickFiles {
+ public:
+  OpenFile create(const Path& path, std::uint64_t size_bytes) override {
+    step(path);
+    OpenFile file = QuickFiles::create(path, size_bytes);
+    step(path);
+    return file;
+  }
+  void remove(const Path& path) override {
+    step(path);
+    QuickFiles::remove(path);
+  }
+  void sync_folder(const Path& path) override { step(path); }
+
+  int steps_left = 0;
+
+ private:
+  void step(const Path& path) {
+    if (--steps_left < 0) throw_file_error("write", path, EIO);
+  }
+};
+
+// The second save meets every state that the first can leave, the half-copied spare among them.
+TEST(Durability, TwoSavesInARowThatAreCutShortLoseNothing) {
+  const auto files = std::make_shared<DyingFiles>();
+  Versions versions(files);
+  const auto completes = [&](const fs::path& path, std::int64_t version, int steps) {
+    files->steps_left = steps;
+    try {
+      versions.save(path, version);
+    } catch (const CheckpointError&) {
+      return false;
     }
+    EXPECT_EQ(versions.load(path), version);
+    return true;
   };
+  constexpr int kAllSteps = 100;
+  int spares = 0;
+  bool first_done = false;
+  for (int first = 0; !first_done; ++first) {
+    bool second_done = false;
+    for (int second = 0; !second_done; ++second) {
+      const TempFolder folder;
+      ASSERT_TRUE(completes(folder.path(), 1, kAllSteps));
+      first_done = completes(folder.path(), 2, first);
+      spares += fs::exists(folder.path() / format::kManifestName) ? 0 : 1;
+      const std::int64_t between = versions.load(folder.path());
+      ASSERT_TRUE(between == 1 || between == 2);
+      second_done = completes(folder.path(), 3, second);
+      const std::int64_t last = versions.load(folder.path());
+      ASSERT_TRUE(last == between || last == 3) << first << ' ' << second;
+    }
+  }
+  EXPECT_GT(spares, 0);
+}
+
+TEST(Durability, AFirstSaveThatWasCutShortIsNoCheckpointAndIsTakenOver) {
   const TempFolder folder;
-  Versions versions(std::make_shared<Meddler>());
-  versions.save(folder.path() / "last", 1);
-  EXPECT_EQ(versions.load(folder.path() / "last"), 1);
-  EXPECT_EQ(read_file(folder.path() / "last/tokenizer.json"), "mine");
-  EXPECT_FALSE(fs::exists(folder.path() / ".last.partial"));
+  write_file(folder.path() / format::file_name(1, 0), "half");
+  write_file(folder.path() / format::kSpareName, R"({"checksum":)");
+  write_file(folder.path() / "tokenizer.json", "mine");
+  EXPECT_FALSE(is_checkpoint(folder.path()));
+  Versions versions(std::make_shared<QuickFiles>());
+  versions.save(folder.path(), 1);
+  EXPECT_EQ(versions.load(folder.path()), 1);
+  EXPECT_EQ(read_file(folder.path() / "tokenizer.json"), "mine");
+  EXPECT_EQ(read_folder(folder.path()).size(), 4);
+}
+
+TEST(Durability, TheEarlyCheckLeavesNothingAndNamesWhatFails) {
+  const TempFolder folder;
+  check_checkpoint_path(folder.path() / "not/yet");
+  EXPECT_TRUE(fs::is_empty(folder.path()));
+  write_file(folder.path() / "file", "mine");
+  expect_error<CheckpointError>([&] { check_checkpoint_path(folder.path() / "file/run"); },
+                                {"cannot be kept safely", "Not a directory"});
 }
 
 TEST(Durability, ASecondWriterIsRefusedAndAReaderKeepsWhatItOpened) {

@@ -86,13 +86,9 @@ class FaultyFiles final : public QuickFiles {
     maybe_fail(path, ENOSPC);
     return file;
   }
-  void finish(const OpenFile& file, std::uint64_t size_bytes) override {
+  void finish(OpenFile& file) override {
     maybe_fail(file.path(), EIO);
-    QuickFiles::finish(file, size_bytes);
-  }
-  void rename(const Path& from, const Path& to) override {
-    maybe_fail(to, ENOSPC);
-    QuickFiles::rename(from, to);
+    QuickFiles::finish(file);
   }
   void remove(const Path& path) override {
     maybe_fail(path, EIO);
@@ -153,7 +149,7 @@ TEST(Resume, EveryScheduleOfFaultsEndsInTheRightBitsOrAClearError) {
       Runtime runtime(faulty_core(story.work, folder, random));
       story.first_run(runtime, path, durable);
     });
-    if (!durable && !fs::exists(path)) continue;
+    if (!durable && !is_checkpoint(path)) continue;
     ASSERT_TRUE(saved_state(path, story.work) == story.saved);
     attempt([&] {
       Runtime runtime(faulty_core(story.work, folder, random));
@@ -214,17 +210,40 @@ TEST(Resume, DuringASaveAnUpdateWaitsOnlyForWhatIsNotYetRead) {
   whole_step(runtime, work);
   const Bytes before = state_of(runtime, work);
 
-  files->free_writes = 120;  // A record has 96 pages.
+  files->free_writes = 30;  // A record has 96 pages, and a write four.
   const Saving saving = runtime.save(folder.path(), names_of(work));
   whole_step(runtime, work);
   const RecordId first = 0;
   const RecordId last = 3;
   EXPECT_TRUE(runtime.wait({&first, 1}));
-  files->gate.wait_until_held(kTransferBlocks / 2);
+  files->gate.wait_until_held(1);
   EXPECT_FALSE(runtime.wait({&last, 1}, std::chrono::milliseconds(20)));
   files->gate.hold(std::nullopt);
   saving.get();
   EXPECT_TRUE(saved_state(folder.path(), work) == before);
+}
+
+TEST(Resume, StateIsSavedAndLoadedWithoutItsWeight) {
+  const TempFolder folder;
+  Workload work = Workload::uniform(1, 3 * kChunk);
+  Runtime runtime(make_core(cpu_config()));
+  work.set_up(runtime);
+  whole_step(runtime, work);
+  std::vector<NamedRecord> names = names_of(work);
+  names[0].with_weight = false;
+  runtime.save(folder.path(), names).get();
+  EXPECT_FALSE(Checkpoint(folder.path()).tensors().contains(names[0].key));
+  const auto read = [&](Field field, std::size_t each) {
+    return read_all(runtime, 0, field, each * 3 * kChunk);
+  };
+  const Bytes saved_moment = read(Field::moment2, 4);
+
+  whole_step(runtime, work);
+  const auto later_master = std::pair(read(Field::weight, 2), read(Field::remainder, 2));
+  runtime.load(Checkpoint(folder.path()), names);
+  EXPECT_TRUE(read(Field::moment2, 4) == saved_moment);
+  EXPECT_EQ(runtime.step_count(0), 1);
+  EXPECT_TRUE(std::pair(read(Field::weight, 2), read(Field::remainder, 2)) == later_master);
 }
 
 TEST(Resume, AFullDiskLeavesTheOldCheckpointAndTrainingGoesOn) {

@@ -18,9 +18,7 @@ class QuickFiles : public FileSystem {
  public:
   QuickFiles() : FileSystem("auto") {}
 
-  void finish(const OpenFile& file, std::uint64_t size_bytes) override {
-    EXPECT_EQ(ftruncate(file.descriptor(), static_cast<off_t>(size_bytes)), 0);
-  }
+  void finish(OpenFile& file) override { file.close(); }
   void sync_folder(const Path& /*path*/) override {}
 };
 

@@ -164,9 +164,9 @@ TEST(Disagreement, ADiskThatFailsOnOneRankIsNamedOnAll) {
 
 class FullFiles final : public QuickFiles {
  public:
-  void finish(const OpenFile& file, std::uint64_t size_bytes) override {
+  void finish(OpenFile& file) override {
     if (full) throw_file_error("write", file.path(), ENOSPC);
-    QuickFiles::finish(file, size_bytes);
+    QuickFiles::finish(file);
   }
 
   bool full = false;

@@ -31,6 +31,11 @@ TYPES = {
 TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether a save to `path` has been completed. The folder exists before that."""
+    return _core.is_checkpoint(os.path.expanduser(path))
+
+
 class Stored:
     def __init__(self, path: Path) -> None:
         self.path = os.path.expanduser(path)

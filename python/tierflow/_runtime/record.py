@@ -141,9 +141,11 @@ class Record:
     def set_step_count(self, count: int) -> None:
         self._runtime.set_step_count(self.id, count)
 
-    def named(self, key: str, with_state: bool, with_master: bool) -> _core.NamedRecord:
+    def named(
+        self, key: str, with_state: bool, with_master: bool, with_weight: bool = True
+    ) -> _core.NamedRecord:
         """Its entry in a checkpoint."""
-        return _core.NamedRecord(key, self.id, self.shape, with_state, with_master)
+        return _core.NamedRecord(key, self.id, self.shape, with_state, with_master, with_weight)
 
     def start_gradient(self) -> None:
         """Sets the gradient to zero. Whoever holds the old one gets a copy."""

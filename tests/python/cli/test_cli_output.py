@@ -35,10 +35,10 @@ def test_a_file_in_the_way_is_refused(tmp_path):
 
 def test_a_read_only_folder_is_refused(tmp_path, monkeypatch):
     # Permission bits would not stop root.
-    def refuse(**_):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+    def refuse(_):
+        raise output.CheckpointError(os.strerror(errno.EROFS))
 
-    monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    monkeypatch.setattr(output, "check_checkpoint_path", refuse)
     with pytest.raises(CommandError, match=r"cannot write to .*Read-only file system"):
         output.check(tmp_path / "run")
 

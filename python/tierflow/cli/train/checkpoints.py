@@ -16,16 +16,29 @@ from tierflow.cli.train.team import Team
 
 BATCH_SIZE = "--batch-size"  # That of all ranks together.
 NAME = re.compile(r"checkpoint-(\d+)")
-# Those being written or removed.
-HIDDEN_NAME = re.compile(r"\.(checkpoint-\d+|export)\.(partial|old)")
+# The model while it is written, and the trial of the mount.
+HIDDEN_NAME = re.compile(r"\.(checkpoint-\d+|export)\.(partial|old)|\.tierflow-check-\d+")
 
 
 def find(folder: Path) -> list[Path]:
     """The oldest first."""
+    return [path for path in _numbered(folder) if not _is_unfinished(path)]
+
+
+def _numbered(folder: Path) -> list[Path]:
     steps = {
         int(match[1]): path for path in folder.glob("*") if (match := NAME.fullmatch(path.name))
     }
     return [steps[step] for step in sorted(steps)]
+
+
+def _is_unfinished(path: Path) -> bool:
+    """Whether it is what a kill has left of a save or of a removal, and holds nothing else."""
+    return (
+        path.is_dir()
+        and all(one.name.startswith("tierflow-") for one in path.glob("*"))
+        and not tierflow.is_checkpoint(path)
+    )
 
 
 class Checkpoints:
@@ -93,9 +106,14 @@ class Checkpoints:
             if self._team.rank > 0:
                 return
             for path in find(self.folder)[: -self._keep]:
-                path.rename(path.with_name(f".{path.name}.old"))
-            for path in self.folder.iterdir():
-                if HIDDEN_NAME.fullmatch(path.name):
+                # The manifest goes first, so that a kill leaves no checkpoint that lacks files.
+                for manifest in path.glob("tierflow-checkpoint.*"):
+                    manifest.unlink()
+                shutil.rmtree(path)
+            for path in list(self.folder.iterdir()):
+                if HIDDEN_NAME.fullmatch(path.name) or (
+                    NAME.fullmatch(path.name) and _is_unfinished(path)
+                ):
                     shutil.rmtree(path)
         except (tierflow.CheckpointError, OSError) as error:
             warn(error)

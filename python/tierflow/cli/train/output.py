@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from tierflow._core import CheckpointError, check_checkpoint_path
 from tierflow.cli.errors import CommandError, reason
 from tierflow.cli.train import checkpoints
 
@@ -25,13 +26,16 @@ def check(folder: Path, needed_bytes: int = 0, resume: bool = False) -> None:
         existing = _nearest_existing(folder)
         if not existing.is_dir():
             raise CommandError(f"{existing} is not a folder; pass another --output")
-        tempfile.TemporaryFile(dir=existing).close()
-        free_bytes = shutil.disk_usage(existing).free
+        check_checkpoint_path(folder)
+        total_bytes, _, free_bytes = shutil.disk_usage(existing)
+    except CheckpointError as error:
+        raise CommandError(f"cannot write to --output: {error}") from error
     except OSError as error:
         raise CommandError(
             f"cannot write to {folder}: {reason(error)}; pass another --output"
         ) from error
-    if free_bytes < needed_bytes:
+    # A bucket has no size, and may say so with zeros.
+    if total_bytes > 0 and free_bytes < needed_bytes:
         raise CommandError(
             f"the output takes {needed_bytes / 2**20:,.1f} MiB, but {existing} has "
             f"{free_bytes / 2**20:,.1f} MiB free; free space there or pass another --output"
@@ -43,6 +47,8 @@ def save(folder: Path, write: Callable[[Path], None]) -> None:
     try:
         _write_into(folder, write)
         return
+    except CommandError:
+        raise
     # safetensors and tokenizers report I/O errors with types of their own or as plain Exception.
     except Exception as error:
         failure = f"cannot save to {folder}: {reason(error)}"
@@ -74,10 +80,19 @@ def _write_into(folder: Path, write: Callable[[Path], None]) -> None:
         write(partial)
         if _foreign_entry(folder):
             raise FileExistsError("files appeared in it during the run")
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
-            path.rename(folder / path.name)
-    finally:
+    except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
+        raise
+    try:
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+            # This copies where the mount cannot rename.
+            shutil.move(path, folder / path.name, copy_function=shutil.copyfile)
+    except OSError as error:
+        raise CommandError(
+            f"cannot move {path.name} to {folder}: {reason(error)}. The trained model is whole "
+            f"once the files in {partial} are moved there"
+        ) from error
+    shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_to_new_folder(parent: Path, prefix: str, write: Callable[[Path], None]) -> Path | None:
