@@ -2,7 +2,10 @@
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import PathFinder
+
+ADAPTERS = {"torch": "fake_gpu.pytorch", "triton.language.extra.libdevice": "fake_gpu.libdevice"}
 
 
 class StandInFinder:
@@ -13,14 +16,12 @@ class StandInFinder:
             if twin is None:
                 raise ImportError("the stand-in GPU was built for another version of Python")
             return twin
-        if name == "torch" and (spec := PathFinder.find_spec(name)) is not None:
+        if name in ADAPTERS and (spec := PathFinder.find_spec(name, path)) is not None:
             execute = spec.loader.exec_module
 
             def execute_and_adapt(module):
                 execute(module)
-                from fake_gpu import pytorch
-
-                pytorch.adapt()
+                import_module(ADAPTERS[name]).adapt()
 
             spec.loader.exec_module = execute_and_adapt
             return spec

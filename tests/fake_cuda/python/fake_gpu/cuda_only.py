@@ -13,6 +13,14 @@ def _narrowing(op):
     return lambda grad, output, dim, dtype: op(grad, output, dim, grad.dtype).to(dtype)
 
 
+def _with_out_dtype(product):
+    def multiply(*args, out=None, **options):
+        result = product(*(one.float() for one in args[:-1]), **options).to(args[-1])
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    return multiply
+
+
 def _histc(x, bins=100, min=0, max=0):
     return aten.histc(x.double(), bins, min, max).to(x.dtype)
 
@@ -71,6 +79,11 @@ KERNELS = {
     "_log_softmax": _widening(aten._log_softmax),
     "_softmax_backward_data": _narrowing(aten._softmax_backward_data),
     "_log_softmax_backward_data": _narrowing(aten._log_softmax_backward_data),
+    **{
+        f"{name}.{overload}": _with_out_dtype(getattr(torch, name))
+        for name in ("mm", "addmm", "bmm", "baddbmm")
+        for overload in ("dtype", "dtype_out")
+    },
     "histc": _histc,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "_thnn_fused_lstm_cell": _lstm_cell,

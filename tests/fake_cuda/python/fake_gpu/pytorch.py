@@ -30,8 +30,7 @@ _NATIVE = {
 # These have one kernel for all devices, which goes on to compiled code.
 _COMMON = {"convolution"}
 _INDEXING = {"index", "_unsafe_index", "index_put_", "_index_put_impl_"}
-_SUBSTITUTES = {(name, ""): kernel for name, kernel in cuda_only.KERNELS.items()}
-_SUBSTITUTES["alltoall_", ""] = nccl.all_to_all
+_SUBSTITUTES = cuda_only.KERNELS | {"alltoall_": nccl.all_to_all}
 
 _libraries = {}
 _drawing = threading.RLock()
@@ -130,6 +129,7 @@ class _HostKernel:
     def __init__(self, name):
         self.namespace, _, short = name.partition("::")
         self.name, _, self.overload = short.partition(".")
+        self.substitute = _SUBSTITUTES.get(short)
         self.op = None  # Looking all of them up would take a second.
 
     def __call__(self, *args, **kwargs):
@@ -210,7 +210,7 @@ class _HostKernel:
 
         args = self._with_tensors_for_numbers(args)
         args, kwargs = _map(down, args), {key: _map(down, kwargs[key]) for key in kwargs}
-        results = _SUBSTITUTES.get((self.name, self.overload), self.op)(*args, **kwargs)
+        results = (self.substitute or self.op)(*args, **kwargs)
         for original, view in originals.values():
             if view.shape != original.shape:  # The op has resized an `out` argument.
                 on_host(original.resize_(view.shape)).copy_(view.clone())
