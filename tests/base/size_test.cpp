@@ -51,6 +51,16 @@ class SystemMemoryTest : public ::testing::Test {
 
 TEST_F(SystemMemoryTest, WithoutCgroupsIsWhatTheKernelSays) { EXPECT_EQ(available(), 8000 * kKiB); }
 
+TEST_F(SystemMemoryTest, TakesTheStatedSizeLessWhatIsInUse) {
+  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs
+  setenv("TIERFLOW_RAM", "1GiB", 1);
+  EXPECT_EQ(available(), kGiB - 1000 * kKiB);
+  setenv("TIERFLOW_RAM", "plenty", 1);
+  EXPECT_THROW(read_system_memory(root_.path()), ConfigError);
+  unsetenv("TIERFLOW_RAM");
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
 TEST_F(SystemMemoryTest, RespectsAParentsLimitAndCountsPageCacheAsFree) {
   put("proc/self/cgroup", "0::/jobs/one\n");
   put("sys/fs/cgroup/jobs/one/memory.max", "max\n");
