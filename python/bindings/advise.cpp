@@ -1,6 +1,7 @@
 #include "advise/findings.h"
 #include "advise/forecast.h"
 #include "bindings.h"
+#include "device/backends.h"
 
 namespace tierflow::python {
 namespace {
@@ -92,6 +93,10 @@ void bind_advise(nb::module_& module) {
   module.attr("MOST_PLANNED_PARAMETERS") = kMostParameters;
   module.def("forecast", &forecast_dict, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("diagnose", &diagnose_machine);
+  module.def("probe_gpus", [] {
+    const CudaProbe probe = probe_cuda();
+    return nb::make_tuple(probe.gpus, probe.why_none, probe.driver_is_old);
+  });
 }
 
 }  // namespace tierflow::python

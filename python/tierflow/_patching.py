@@ -30,7 +30,7 @@ class Patch:
     `parameters` are the leading ones that the wrapper relies on. If they have changed or the target
     is gone, a call that involves an offloaded model raises instead: a call of `entry`, which is the
     public way to the target, or else of the target itself. A row without a wrapper gets one for a
-    while, from `during`.
+    while, from `during`. `on_offload` undoes what the target did to a model before it was ours.
     """
 
     module: str
@@ -38,6 +38,7 @@ class Patch:
     parameters: str
     wrapper: Wrapper | None = None
     entry: str | None = None
+    on_offload: Callable[[Any], None] | None = None
 
     def fault(self) -> str | None:
         """What is wrong with the target. Its module must be imported."""
@@ -101,6 +102,13 @@ def release() -> None:
         _holders -= 1
         if _holders == 0:
             _applied.close()
+
+
+def adapt(model: Any) -> None:
+    """Call it for each model that is offloaded."""
+    for row in _table:
+        if isinstance(row, Patch) and row.on_offload is not None:
+            row.on_offload(model)
 
 
 @contextmanager

@@ -36,11 +36,15 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload_config = offload
+        if isinstance(args[0] if args else kwargs.get("model"), str):
+            for value in (*args, *kwargs.values()):
+                _load_into_ram(value)
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         """The first call in which a subclass has made its model, and before that is moved."""
         _refuse_other_parallelism(self.args)
+        _load_into_ram(self.args)  # For a reference model, which comes later.
         if self.model is not None:
             self._offload(self.model)
         super().create_accelerator_and_postprocess()
@@ -137,6 +141,12 @@ class Trainer(transformers.Trainer):
             load(state, self.model)
         else:
             super()._load_best_model()
+
+
+def _load_into_ram(args: Any) -> None:
+    """TRL would fill the GPU with a model that it loads, and give the rest Accelerate's hooks."""
+    if isinstance(args, transformers.TrainingArguments) and hasattr(args, "model_init_kwargs"):
+        args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
 
 
 def _state_in(checkpoint: str) -> str | None:

@@ -14,6 +14,7 @@ inline constexpr std::size_t kCudaGranuleBytes = std::size_t{2} << 20;
 struct CudaProbe {
   int gpus = 0;
   std::string why_none;
+  bool driver_is_old = false;  ///< False also where there is no driver.
 };
 CudaProbe probe_cuda();
 std::string cuda_bus_address(int index);

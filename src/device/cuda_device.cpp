@@ -269,6 +269,14 @@ CudaProbe probe_cuda() {
   int gpus = 0;
   const cudaError_t status = cudaGetDeviceCount(&gpus);
   if (status == cudaSuccess) return {gpus, "no GPU was found"};
+  if (int driver = 0; status == cudaErrorInsufficientDriver &&
+                      cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0) {
+    cudaGetLastError();
+    return {0,
+            concat("the NVIDIA driver is too old: it supports CUDA ", driver / 1000, ".",
+                   driver % 1000 / 10, ", and tierflow was built for CUDA ", CUDART_VERSION / 1000),
+            true};
+  }
   return {0, concat("no GPU with a driver for CUDA ", CUDART_VERSION / 1000, " was found (",
                     describe(status), ")")};
 }

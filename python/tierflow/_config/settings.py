@@ -165,7 +165,7 @@ def _assign(target: object, name: str, value: object) -> None:
 
 def _device(name: str) -> str:
     """PyTorch has a say: it may be a build without CUDA, and it knows the current GPU."""
-    if name in ("auto", "cuda") and torch.cuda.is_available():
+    if name in ("auto", "cuda") and torch.cuda.is_available() and _core.probe_gpus()[0] > 0:
         return f"cuda:{torch.cuda.current_device()}"
     if name.startswith("cuda") and torch.version.cuda is None:
         raise ConfigError(f'device="{name}": this PyTorch has no CUDA; pass device="cpu"')

@@ -39,6 +39,12 @@ def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         )
 
 
+def flatten_parameters(stock: Any, rnn: torch.nn.Module) -> None:
+    """It would move the weights into one buffer. Without that, cuDNN copies them at each call."""
+    if not members_of(rnn):
+        stock(rnn)
+
+
 def refuse_data_parallel(stock: Any, wrapper: Any, module: Any, *args: Any, **options: Any) -> Any:
     if isinstance(module, torch.nn.Module) and members_of(module):
         raise UsageError(

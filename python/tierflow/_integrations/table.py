@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from tierflow import _patching
-from tierflow._integrations import accelerate, peft, pytorch, save_pretrained, stock_trainer
+from tierflow._integrations import (
+    accelerate,
+    hub_kernels,
+    peft,
+    pytorch,
+    save_pretrained,
+    stock_trainer,
+)
 from tierflow._offload.members import members_of
 from tierflow._params.parameters import member_of
 from tierflow._patching import Hook, Patch
@@ -29,6 +36,14 @@ TABLE: list[Patch | Hook] = [
         pytorch.refuse_data_parallel,
     ),
     Patch("torch.nn.modules.module", "Module.__setstate__", "self state"),
+    Patch("torch.nn.modules.rnn", "RNNBase.flatten_parameters", "self", pytorch.flatten_parameters),
+    Patch(
+        _MODELS,
+        "PreTrainedModel.set_use_kernels",
+        "self use_kernels",
+        hub_kernels.set_use_kernels,
+        on_offload=hub_kernels.switch_off,
+    ),
     Patch(_MODELS, "safe_open", ""),
     Patch(
         _MODELS,

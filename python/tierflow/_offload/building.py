@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tierflow import _torch
+from tierflow import _patching, _torch
 from tierflow._config.settings import Config
 from tierflow._core import UsageError
 from tierflow._offload.members import join, settle
@@ -45,6 +45,11 @@ def init(*, config: Config | None = None, **settings: Any) -> Iterator[None]:
             stack.enter_context(device)
         yield
     builder.finish(builder.roots())
+
+
+def is_building() -> bool:
+    """Whether `init` or `from_pretrained` is under way."""
+    return _one_at_a_time.locked()
 
 
 class Builder:
@@ -97,6 +102,7 @@ class Builder:
                 adopt(member, find_candidates(model, member.config, excluded))
                 member.watch(model)
                 attach(member, model)
+                _patching.adapt(model)
                 model.to(member.session.device)
         for record in filter(None, map(record_of, member.parameters())):
             record.changed = False

@@ -4,9 +4,11 @@ from typing import Any, TypeVar
 
 import torch
 
+from tierflow import _patching
 from tierflow._config.settings import Config
 from tierflow._core import Field, UsageError
 from tierflow._offload.members import all_members, join, members_of, only_session, settle
+from tierflow._offload.originals import out_of_the_way
 from tierflow._offload.ranks import attach, check_alike
 from tierflow._params.adopt import adopt
 from tierflow._params.candidates import excluded_in, find_candidates
@@ -33,19 +35,22 @@ def offload(model: Model, *, config: Config | None = None, **settings: Any) -> M
         # The names may have changed since the first call, as they do inside a wrapper.
         excluded = excluded_in([model], config, strict=member is None)
         candidates = find_candidates(model, config, excluded)
-        if member is None:
-            if not candidates:
-                raise UsageError("the model has no floating-point parameters to offload")
-            member = join(config, origin=candidates[0].values.device)
-        try:
-            check_alike(member.session, model)
-            adopt(member, candidates)
-        except BaseException:
-            if not members_of(model):
-                member.close()
-            raise
+        if member is None and not candidates:
+            raise UsageError("the model has no floating-point parameters to offload")
+        origin = member.origin if member else candidates[0].values.device
+        sharer = model if member else config.share
+        with out_of_the_way(candidates, config, None if sharer is None else only_session(sharer)):
+            member = member or join(config, origin)
+            try:
+                check_alike(member.session, model)
+                adopt(member, candidates)
+            except BaseException:
+                if not members_of(model):
+                    member.close()
+                raise
         member.watch(model)
         attach(member, model)
+        _patching.adapt(model)
         return model.to(member.session.device)
 
 

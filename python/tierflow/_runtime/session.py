@@ -10,6 +10,7 @@ import torch.utils.weak
 
 from tierflow import _core, _patching
 from tierflow._config.settings import Config, to_native
+from tierflow._runtime import gpu
 from tierflow._runtime.activations import Activations
 from tierflow._runtime.ranks import Ranks, SeveralRanks
 from tierflow._runtime.record import Record
@@ -35,6 +36,14 @@ class Session:
         self.config = config
         group = find_group(config)
         native = to_native(config)
+        wants_gpu = config.device not in ("cpu", "sim")
+        # It also empties PyTorch's cache, which must not count against a default budget.
+        why_not = gpu.obstacle(native.device) if wants_gpu else None
+        if why_not is not None:
+            # The other ranks would stay on their GPUs.
+            if config.device != "auto" or (group is not None and native.device != "cpu"):
+                raise type(why_not)(f'{why_not}; pass device="cpu" to train without a GPU')
+            native.device = "cpu"
         self.device = torch.device("cpu" if native.device == "sim" else native.device)
         self.gpu = (self.device.index or 0) if self.device.type == "cuda" else -1
         if group is None:
@@ -49,6 +58,8 @@ class Session:
         self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
         self.saving: Saving | None = None
         self._notes_shown = 0
+        if why_not is not None:
+            self.note_once("device", f"training on the CPU, because {why_not}")
 
     def stream(self) -> int:
         return current_stream(self.device)

@@ -27,7 +27,7 @@ def find_group(config: Config) -> "dist.ProcessGroup | None":
     launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not dist.is_available() or not (launched or dist.is_initialized()):
         return None
-    uses_gpu = config.device not in ("cpu", "sim") and torch.cuda.is_available()
+    uses_gpu = to_native(config).device.startswith("cuda")
     if uses_gpu and config.device in ("auto", "cuda") and torch.cuda.current_device() == 0:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if not dist.is_initialized():

@@ -121,6 +121,13 @@ def _copy(target: Tensor, values: Tensor, non_blocking: bool = False) -> Any:
     return target
 
 
+def _equal(first: Tensor, second: Tensor) -> Any:
+    """While a model loads, one of two tied weights may have arrived and the other not."""
+    if first.is_cpu == second.is_cpu:
+        return NotImplemented
+    return torch.equal(first.cpu(), second.cpu())
+
+
 def _zero(tensor: Handle) -> Any:
     if whole_field(tensor) not in (Field.gradient, Field.moment1, Field.moment2):
         return NotImplemented
@@ -220,6 +227,7 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _clone,
     aten._unsafe_view.default: _unsafe_view,
     aten.copy_.default: _copy,
+    aten.equal.default: _equal,
     aten.zero_.default: _zero,
     aten.add_.Tensor: _add,
     aten.mul_.Tensor: _multiply,

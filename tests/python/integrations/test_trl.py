@@ -1,8 +1,6 @@
 """TRL's SFT and DPO follow their plain runs, and resume exactly."""
 
 import pytest
-import trl
-from datasets import Dataset
 
 import tierflow
 from models import assert_same_bits, held, weights
@@ -16,6 +14,9 @@ from trainers import (
     streaming,
     training_state,
 )
+
+trl = pytest.importorskip("trl")
+Dataset = pytest.importorskip("datasets").Dataset
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
