@@ -32,6 +32,11 @@ function(fake_cuda_twin original)
   target_link_options(${twin} PRIVATE $<TARGET_PROPERTY:${original},LINK_OPTIONS>)
 endfunction()
 
+# A twin links the libraries of its original, whose imported targets are not visible here.
+find_package(GTest QUIET)
+find_package(CLI11 QUIET)
+find_package(nlohmann_json QUIET)
+
 fake_cuda_twin(_core)
 fake_cuda_twin(core_test)
 # Only a rehearsal of scripts/gpu-check runs these.
