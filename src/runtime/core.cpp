@@ -263,19 +263,20 @@ bool Core::synchronize(Runtime::Timeout timeout) {
 
 void Core::release(std::span<const PieceId> pieces,
                    std::span<const std::span<const std::byte>> weights, Stream stream) noexcept {
-  const Event done = end_of_use(weights, stream);
-  cache.release(context->monitor.lock(), pieces, done);
+  const auto [lock, done] = end_of_use(weights, stream);
+  cache.release(lock, pieces, done);
 }
 
-Event Core::end_of_use(std::span<const std::span<const std::byte>> weights,
-                       Stream stream) noexcept {
+std::pair<Monitor::Lock, Event> Core::end_of_use(
+    std::span<const std::span<const std::byte>> weights, Stream stream) noexcept {
   Device& device = *context->device;
   try {
     for (const auto weight : weights) device.note_compute_read(stream, weight);
-    return device.record(stream);
+    Monitor::Lock lock = context->monitor.lock();
+    return {std::move(lock), device.record(stream)};
   } catch (...) {
-    context->monitor.fail(context->monitor.lock(), std::current_exception());
-    return nullptr;
+    give_up();
+    return {context->monitor.lock(), nullptr};
   }
 }
 

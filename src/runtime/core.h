@@ -60,8 +60,10 @@ class Core final : public Backend {
   void expect(std::span<const Demand> demands, const Budgets& within);
   /// The record, once its queued update has reached `until`.
   Record& settled(Record& record, Pipeline::Until until);
-  /// For `release`, in no turn. An error ends the runtime.
-  Event end_of_use(std::span<const std::span<const std::byte>> weights, Stream stream) noexcept;
+  /// For `release`, in no turn. An error ends the runtime. Store the event before the lock ends,
+  /// or it may replace a later one that another thread has recorded on the same stream.
+  std::pair<Monitor::Lock, Event> end_of_use(std::span<const std::span<const std::byte>> weights,
+                                             Stream stream) noexcept;
   /// Pinned, for saves and loads. Waits for the save that may be using it.
   std::span<std::byte> transfer_memory();
   [[nodiscard]] Stats stats();

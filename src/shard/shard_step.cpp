@@ -82,7 +82,8 @@ Grant Shards::acquire(std::span<const Slice> slices, Stream stream) {
 
 void Shards::release(std::span<const PieceId> pieces,
                      std::span<const std::span<const std::byte>> weights, Stream stream) noexcept {
-  gatherer.release(pieces, core->end_of_use(weights, stream));
+  const auto [lock, done] = core->end_of_use(weights, stream);
+  gatherer.release(pieces, done);
 }
 
 void Shards::accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
