@@ -32,6 +32,7 @@ class Block {
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
   /// Host memory with its padding to whole pages, for direct I/O.
   [[nodiscard]] std::span<std::byte> pages() const { return mapping_->bytes(); }
+  [[nodiscard]] bool pinned() const { return pinned_; }
   [[nodiscard]] bool on_device() const { return !bytes_.empty() && !mapping_; }
 
  private:

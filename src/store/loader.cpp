@@ -33,7 +33,6 @@ void Loader::detach() {
 
 void Loader::attach(const Plan& plan) {
   slot_memory_ = Block(context_, Block::Kind::pinned, plan.read_pool.bytes());
-  if (context_.disk) background_.start([this](Lock& lock) { return work(lock); });
   const Lock lock = context_.monitor.lock();
   for (const auto memory : plan.read_pool.cut(slot_memory_.bytes()))
     free_slots_.push_back({memory});
@@ -44,8 +43,12 @@ void Loader::start(const Lock& lock, Piece& piece) {
   std::size_t done_bytes = 0;
   if (device.discrete()) {
     piece.hazards.wait_for_reads(device, device.upload_stream(), Wait::refresh_after_use);
-    const std::span<std::byte> source = in_memory(piece);
-    if (!source.empty()) piece.home().hazards.after_read(upload(piece, piece.memory, source));
+  }
+  // An upload from memory that is not pinned blocks, so the thread makes it without the lock.
+  if (const auto source = in_memory(piece);
+      device.discrete() && piece.home().memory.pinned() && !source.empty()) {
+    device.upload(piece.memory, source);
+    piece.home().hazards.after_read(uploaded(piece, source.size()));
     done_bytes = source.size();
   }
   if (done_bytes == piece.size_bytes) {
@@ -54,6 +57,7 @@ void Loader::start(const Lock& lock, Piece& piece) {
   }
   piece.state = Piece::State::loading;
   loads_.push_back({&piece, done_bytes, done_bytes});
+  background_.start([this](Lock& held) { return work(held); });
   background_.wake(lock);
 }
 
@@ -79,8 +83,10 @@ bool Loader::work(Lock& lock) {
     const Read read = arrived_.front();
     arrived_.pop_front();
     if (!read.slot.empty()) {
-      free_slots_.push_back(
-          {read.slot, upload(*read.load->piece, read.target, read.slot.first(read.target.size()))});
+      lock.unlock();
+      context_.device->upload(read.target, read.slot.first(read.target.size()));
+      lock.lock();
+      free_slots_.push_back({read.slot, uploaded(*read.load->piece, read.target.size())});
     }
     finish(read.load, read.target.size());
     return true;
@@ -103,12 +109,19 @@ bool Loader::work(Lock& lock) {
 }
 
 void Loader::copy_from_memory(Lock& lock, Loads::iterator load) {
-  const std::span<std::byte> source = in_memory(*load->piece);
-  std::byte* target = load->piece->memory.data();
+  Device& device = *context_.device;
+  Piece& piece = *load->piece;
+  const std::span<std::byte> source = in_memory(piece);
+  const std::span<std::byte> target = piece.memory;
   load->started_bytes = source.size();
   lock.unlock();
-  std::memcpy(target, source.data(), source.size());
+  if (device.discrete()) {
+    device.upload(target, source);
+  } else {
+    std::memcpy(target.data(), source.data(), source.size());
+  }
   lock.lock();
+  if (device.discrete()) piece.home().hazards.after_read(uploaded(piece, source.size()));
   finish(load, source.size());
 }
 
@@ -163,15 +176,14 @@ void Loader::finish(Loads::iterator load, std::size_t size_bytes) {
   context_.monitor.changed.notify_all();
 }
 
-Event Loader::upload(Piece& piece, std::span<std::byte> to, std::span<const std::byte> from) {
+Event Loader::uploaded(Piece& piece, std::size_t size_bytes) {
   Device& device = *context_.device;
-  device.upload(to, from);
   Event done = device.record(device.upload_stream());
   piece.hazards.after_write(done);
-  context_.ledger.moved(Route::upload, Field::weight, from.size());
+  context_.ledger.moved(Route::upload, Field::weight, size_bytes);
 
   // Uploads end in order, so only the last that passes the limit needs to be remembered.
-  queued_.push_back({done, std::max(from.size(), kMostQueuedUploadBytes / 1024)});
+  queued_.push_back({done, std::max(size_bytes, kMostQueuedUploadBytes / 1024)});
   queued_bytes_ += queued_.back().bytes;
   while (queued_.size() > 2 && queued_bytes_ - queued_.front().bytes > kMostQueuedUploadBytes) {
     queued_bytes_ -= queued_.front().bytes;

@@ -24,7 +24,7 @@ class Loader {
   void attach(const Plan& plan);
   void stop() { background_.stop(); }
 
-  /// Makes a stale piece current or, if the disk is involved, loading. Signals `Monitor::changed`
+  /// Makes a stale piece current or, if that would block, loading. Signals `Monitor::changed`
   /// when a load ends, and when `saturated` turns false.
   void start(const Lock& lock, Piece& piece);
   /// Moves a loading piece to the front.
@@ -63,7 +63,8 @@ class Loader {
   void start_read(Lock& lock, Loads::iterator load);
   void read_ended(const Read& read);
   void finish(Loads::iterator load, std::size_t size_bytes);
-  Event upload(Piece& piece, std::span<std::byte> to, std::span<const std::byte> from);
+  /// Notes an upload that has been enqueued, and returns its end.
+  Event uploaded(Piece& piece, std::size_t size_bytes);
   [[nodiscard]] std::size_t read_bytes() const { return context_.chunk_elements * sizeof(float); }
 
   Context& context_;

@@ -122,10 +122,22 @@ TEST(Failure, AWindowTooSmallIsRefused) {
                                  make_values(DType::bf16, 4 * kChunk, 1)));
 }
 
-TEST(Failure, RefusedPinningCostsOneNoteAndNoBits) {
-  SimRig rig(sim_config(kWork.least_device_bytes()), {.refuse_pinning = true});
-  EXPECT_TRUE(Workload(kWork).run(rig.runtime) == expected_state());
-  EXPECT_EQ(rig.runtime.stats().notes.size(), 1);
+TEST(Failure, RefusedPinningCostsOneNoteAndNoBitsAndNoCopyHoldsTheMonitor) {
+  const TempFolder folder;
+  for (const bool with_disk : {false, true}) {
+    Config config = sim_config(kWork.least_device_bytes());
+    if (with_disk) {
+      config.nvme = {folder.path()};
+      config.host_memory_bytes = kWork.least_host_bytes_on_disk(true) + 12 * kChunk;
+    }
+    SimRig rig(config, {.refuse_pinning = true});
+    // Hangs, and so fails, in a thread that holds it.
+    rig.device->on_copy = [monitor = &rig.core->context->monitor](auto&&...) {
+      static_cast<void>(monitor->lock());
+    };
+    EXPECT_TRUE(Workload(kWork).run(rig.runtime) == expected_state());
+    EXPECT_EQ(rig.runtime.stats().notes.size(), 1);
+  }
 }
 
 TEST(Failure, AForkedChildGetsAnErrorAndExits) {

@@ -271,7 +271,7 @@ std::uint64_t Workload::least_device_bytes() const {
 }
 
 SimRig::SimRig(const Config& config, const SimFaults& faults)
-    : runtime(sim_core(config, faults, device)) {}
+    : core(sim_core(config, faults, device)), runtime(core) {}
 
 Config sim_config(std::uint64_t device_bytes, std::uint64_t seed) {
   return {.device = "sim",

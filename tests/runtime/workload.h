@@ -83,6 +83,7 @@ struct SimRig {
   explicit SimRig(const Config& config, const SimFaults& faults = {});
 
   SimDevice* device = nullptr;
+  std::shared_ptr<Core> core;
   Runtime runtime;
 };
 
