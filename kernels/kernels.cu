@@ -30,6 +30,8 @@ __global__ __launch_bounds__(kThreads) void run_grid(const Grid grid) {
   grid(CudaBlock(), shared);
 }
 
+__global__ void do_nothing() {}
+
 struct Launch {
   cudaStream_t stream;
 
@@ -44,6 +46,11 @@ struct Launch {
 };
 
 }  // namespace
+
+cudaError_t load() {
+  cudaFuncAttributes attributes;
+  return cudaFuncGetAttributes(&attributes, do_nothing);
+}
 
 cudaError_t update(const cpu_adam::Update& arguments, cudaStream_t stream) {
   return launch_update(cpu_adam::prepare(arguments), Launch{stream});

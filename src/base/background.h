@@ -29,7 +29,6 @@ class Background {
   void start(Turn turn) {
     if (thread_.joinable()) return;
     thread_ = std::thread([this, turn = std::move(turn)] {
-      is_own_thread = true;
       Lock lock = monitor_.lock();
       try {
         while (!stopping_ && !monitor_.failed(lock)) {

@@ -19,9 +19,6 @@ inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-/// Whether the runtime started this thread, so that no caller has state on it.
-inline thread_local bool is_own_thread = false;
-
 /// The one lock over all state that callers share with background threads, and the first error.
 /// No thread waits for a disk or a device while it holds the lock.
 class Monitor {

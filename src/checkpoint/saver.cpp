@@ -211,7 +211,6 @@ Saving Saver::start(const std::filesystem::path& path, std::vector<FilePlan> pla
   std::promise<void> ended;
   last_ = ended.get_future();
   thread_ = std::jthread([this, path, job = std::move(job), ended = std::move(ended)]() mutable {
-    is_own_thread = true;
     const FileSizeSignalBlock blocked;
     std::exception_ptr error;
     try {

@@ -1,4 +1,6 @@
+#include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <nvtx3/nvToolsExt.h>
 
 #include <array>
@@ -19,6 +21,8 @@
 namespace tierflow {
 namespace {
 
+constexpr int kOldestCapability = 75;
+
 cudaStream_t native(Stream stream) { return std::bit_cast<cudaStream_t>(stream); }
 
 /// Also resets the thread's last error, which a later kernel launch would report as its own.
@@ -27,25 +31,59 @@ std::string describe(cudaError_t status) {
   return concat(cudaGetErrorName(status), ": ", cudaGetErrorString(status));
 }
 
-/// Makes a GPU current for one call. The thread may be PyTorch's, whose choice must survive.
+/// The driver is not linked, so that the program also loads without one.
+template <typename Function>
+Function* from_driver(const char* name) {
+  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* found = library == nullptr ? nullptr : dlsym(library, name);
+  if (found == nullptr) throw ConfigError(concat("the NVIDIA driver lacks ", name));
+  return reinterpret_cast<Function*>(found);
+}
+
+struct Driver {
+  decltype(&cuDeviceGet) get_device = from_driver<decltype(cuDeviceGet)>("cuDeviceGet");
+  decltype(&cuDevicePrimaryCtxRetain) retain =
+      from_driver<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+  decltype(&cuCtxPushCurrent) push = from_driver<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent_v2");
+  decltype(&cuCtxPopCurrent) pop = from_driver<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent_v2");
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+/// The context that PyTorch uses too. It lasts as long as the process.
+CUcontext primary_context(int index) {
+  CUdevice gpu = 0;
+  CUcontext context = nullptr;
+  CUresult status = driver().get_device(&gpu, index);
+  if (status == CUDA_SUCCESS) status = driver().retain(&context, gpu);
+  if (status == CUDA_SUCCESS) return context;
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) {
+    throw ConfigError(
+        concat("cuda:", index, " is full; nvidia-smi lists the programs that use it"));
+  }
+  throw ConfigError(concat("cuda:", index, " cannot be started (driver error ", status,
+                           "); nvidia-smi shows its state and who uses it"));
+}
+
+/// Makes a GPU current for one call. The thread may be PyTorch's, whose choice must survive. Going
+/// back with `cudaSetDevice` would make a context on GPU 0 for a thread that has chosen none.
 class CurrentGpu {
  public:
-  explicit CurrentGpu(int index) : index_(index) {
-    // A thread of ours would "return" to GPU 0, and that makes a context there.
-    if (is_own_thread || cudaGetDevice(&previous_) != cudaSuccess) previous_ = index;
-    status = cudaSetDevice(index);
-  }
+  explicit CurrentGpu(CUcontext context) : entered_(driver().push(context) == CUDA_SUCCESS) {}
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
   ~CurrentGpu() {
-    if (previous_ != index_) cudaSetDevice(previous_);
+    CUcontext left = nullptr;
+    if (entered_) driver().pop(&left);
   }
 
-  cudaError_t status = cudaSuccess;
+  [[nodiscard]] bool entered() const { return entered_; }
 
  private:
-  int index_;
-  int previous_ = 0;
+  bool entered_;
 };
 
 struct CudaEvent : EventState {
@@ -53,15 +91,23 @@ struct CudaEvent : EventState {
 };
 
 struct DestroyStream {
-  void operator()(cudaStream_t stream) const { cudaStreamDestroy(stream); }
+  CUcontext context;
+  void operator()(cudaStream_t stream) const {
+    const CurrentGpu current(context);
+    cudaStreamDestroy(stream);
+  }
 };
 using OwnedStream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, DestroyStream>;
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int index)
-      : index_(index), upload_(create_stream()), download_(create_stream()) {}
+  explicit CudaDevice(int index) : index_(index), context_(primary_context(index)) {
+    check_kernels();
+    upload_ = create_stream();
+    download_ = create_stream();
+  }
   ~CudaDevice() override {
+    const CurrentGpu current(context_);
     for (const CudaEvent& event : events_) cudaEventDestroy(event.handle);
   }
 
@@ -178,8 +224,9 @@ class CudaDevice final : public Device {
       call("reading the clock", [&] { return cudaEventSynchronize(anchor_.get()); });
       anchor_time_ = Clock::now();
     }
-    return [event = timed_event(native(stream)), anchor = anchor_,
+    return [context = context_, event = timed_event(native(stream)), anchor = anchor_,
             start = anchor_time_]() -> std::optional<Clock::time_point> {
+      const CurrentGpu current(context);
       float milliseconds = 0;
       if (cudaEventElapsedTime(&milliseconds, anchor.get(), event.get()) != cudaSuccess) {
         cudaGetLastError();
@@ -197,10 +244,32 @@ class CudaDevice final : public Device {
   using TimedEvent = std::shared_ptr<std::remove_pointer_t<cudaEvent_t>>;
   static constexpr double kAnchorSeconds = 10;
 
+  void check_kernels() const {
+    const cudaError_t status = attempt(kernels::load);
+    if (status == cudaSuccess) return;
+    if (status == cudaErrorMemoryAllocation) {
+      throw ConfigError(concat("cuda:", index_, " is full (", describe(status), ")"));
+    }
+    int major = 0;
+    int minor = 0;
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index_);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index_);
+    const char* remedy = status == cudaErrorUnsupportedPtxVersion ? "update the driver"
+                         : major * 10 + minor < kOldestCapability
+                             ? "it is too old, since they need 7.5 or later"
+                             : "build tierflow again with CUDAARCHS=native";
+    throw ConfigError(concat("cuda:", index_, " has compute capability ", major, '.', minor,
+                             " and cannot run tierflow's kernels (", describe(status), "); ",
+                             remedy));
+  }
+
   TimedEvent timed_event(cudaStream_t stream) {
     cudaEvent_t created = nullptr;
     call("creating an event", [&] { return cudaEventCreate(&created); });
-    TimedEvent event(created, cudaEventDestroy);
+    TimedEvent event(created, [context = context_](cudaEvent_t unused) {
+      const CurrentGpu current(context);
+      cudaEventDestroy(unused);
+    });
     call("recording an event", [&] { return cudaEventRecord(created, stream); });
     return event;
   }
@@ -211,8 +280,8 @@ class CudaDevice final : public Device {
 
   template <typename Call>
   cudaError_t attempt(const Call& function) const {
-    const CurrentGpu current(index_);
-    return current.status == cudaSuccess ? function() : current.status;
+    const CurrentGpu current(context_);
+    return current.entered() ? function() : cudaErrorDeviceUninitialized;
   }
 
   void check(const char* what, cudaError_t status) const {
@@ -231,7 +300,7 @@ class CudaDevice final : public Device {
     cudaStream_t stream = nullptr;
     call("creating a stream",
          [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
-    return OwnedStream(stream);
+    return {stream, {context_}};
   }
 
   CudaEvent* take_event() {
@@ -251,6 +320,7 @@ class CudaDevice final : public Device {
   }
 
   int index_;
+  CUcontext context_;
   OwnedStream upload_;
   OwnedStream download_;
   std::mutex mutex_;
@@ -269,13 +339,14 @@ CudaProbe probe_cuda() {
   int gpus = 0;
   const cudaError_t status = cudaGetDeviceCount(&gpus);
   if (status == cudaSuccess) return {gpus, "no GPU was found"};
-  if (int driver = 0; status == cudaErrorInsufficientDriver &&
-                      cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0) {
+  if (int version = 0; status == cudaErrorInsufficientDriver &&
+                       cudaDriverGetVersion(&version) == cudaSuccess && version > 0) {
     cudaGetLastError();
-    return {0,
-            concat("the NVIDIA driver is too old: it supports CUDA ", driver / 1000, ".",
-                   driver % 1000 / 10, ", and tierflow was built for CUDA ", CUDART_VERSION / 1000),
-            true};
+    return {
+        0,
+        concat("the NVIDIA driver is too old: it supports CUDA ", version / 1000, ".",
+               version % 1000 / 10, ", and tierflow was built for CUDA ", CUDART_VERSION / 1000),
+        true};
   }
   return {0, concat("no GPU with a driver for CUDA ", CUDART_VERSION / 1000, " was found (",
                     describe(status), ")")};

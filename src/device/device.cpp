@@ -52,6 +52,17 @@ std::string resolve_device(const std::string& name) {
   return concat("cuda:", *index);
 }
 
+std::string gpu_trouble(std::optional<int> index) {
+  const CudaProbe probe = probe_cuda();
+  std::string why = probe.gpus == 0 && (index || probe.driver_is_old) ? probe.why_none : "";
+  try {
+    if (index && probe.gpus > 0) make_cuda_device(*index);
+  } catch (const ConfigError& error) {
+    why = error.what();
+  }
+  return why.empty() ? why : "training is on the CPU, because " + why;
+}
+
 std::string bus_address(const std::string& name) {
   const std::optional<int> index = cuda_index(resolve_device(name));
   return index ? cuda_bus_address(*index) : std::string();

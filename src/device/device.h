@@ -149,6 +149,10 @@ class Device {
 /// Turns "auto" and "cuda" into a device's full name. Throws `ConfigError` if it is not there.
 std::string resolve_device(const std::string& name);
 
+/// Why "auto" must train on the CPU, or nothing. It starts the GPU `index`. Without an index, only
+/// a driver that is too old counts, since a machine need not have a GPU.
+std::string gpu_trouble(std::optional<int> index);
+
 /// The PCI address of a GPU, such as "0000:3b:00.0". Empty for other devices.
 std::string bus_address(const std::string& name);
 

@@ -68,10 +68,16 @@ void check(const Config& config) {
   }
 }
 
-std::unique_ptr<Context> make_context(const Config& config, Parts parts) {
+std::unique_ptr<Context> make_context(Config config, Parts parts) {
   check_values(config);
   const cpu_adam::InstructionSet set = instruction_set(config.instruction_set);
+  std::string trouble;
+  if (config.device == "auto" && !parts.device) {
+    trouble = gpu_trouble(resolve_device("auto") == "cpu" ? std::nullopt : std::optional(0));
+    if (!trouble.empty()) config.device = "cpu";
+  }
   auto context = std::make_unique<Context>(set, config.threads.value_or(usable_cores()));
+  if (!trouble.empty()) context->ledger.note_once(trouble);
   context->device = parts.device ? std::move(parts.device) : make_device(config, set);
   if (!config.trace.empty()) {
     context->tracer = std::make_unique<Tracer>(config.trace, *context->device);

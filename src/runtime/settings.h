@@ -17,7 +17,7 @@ struct Parts {
 };
 
 /// Checks `config`, and starts the device, the disk and the workers. Throws `ConfigError`.
-std::unique_ptr<Context> make_context(const Config& config, Parts parts);
+std::unique_ptr<Context> make_context(Config config, Parts parts);
 
 /// The rest is for the trainer.
 constexpr std::uint64_t default_host_bytes(std::uint64_t available_bytes) {

@@ -28,6 +28,10 @@ cpu_adam::InstructionSet fastest() { return cpu_adam::supported_instruction_sets
 
 }  // namespace
 
+cudaError_t load() {
+  return fake_cuda::capability() < 75 ? cudaErrorNoKernelImageForDevice : cudaSuccess;
+}
+
 cudaError_t update(const cpu_adam::Update& arguments, cudaStream_t stream) {
   if (const cudaError_t status = fake_cuda::launch(stream); status != cudaSuccess) return status;
   cpu_adam::Update host = arguments;

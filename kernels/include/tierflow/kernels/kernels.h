@@ -11,6 +11,9 @@
 
 namespace tierflow::kernels {
 
+/// Launches nothing. Fails if the current device or its driver cannot run these kernels.
+[[nodiscard]] cudaError_t load();
+
 [[nodiscard]] cudaError_t update(const cpu_adam::Update& arguments, cudaStream_t stream);
 
 /// Merges the summary of the new total into `*summary`.
