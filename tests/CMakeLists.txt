@@ -34,6 +34,7 @@ tierflow_test(core_test
     plan/shard_plan_test.cpp
     profile/profile_test.cpp
     runtime/api_test.cpp
+    runtime/card_test.cpp
     runtime/disk_test.cpp
     runtime/failure_test.cpp
     runtime/placement_test.cpp

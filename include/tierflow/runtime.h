@@ -58,6 +58,11 @@ struct GradientInfo {
   bool finite = true;
 };
 
+struct Review {
+  bool rebalance = false;  ///< Empty the allocator's cache, and call `Runtime::rebalance`.
+  bool often = false;      ///< Report after each layer or so, since this pass may take more.
+};
+
 /// Read access to weights on the device, for work enqueued on the lease's stream before `release`.
 class Lease {
  public:
@@ -197,6 +202,17 @@ class Runtime {
 
   /// Waits for all queued updates, their disk writes and the device. False on timeout.
   bool synchronize(Timeout timeout = kForever);
+
+  /// Tells the runtime what the caller holds on the device. Call it before `add`, each forward pass
+  /// and each `step`, and now and then between. Does not block.
+  ///
+  /// Without `device_memory_bytes`, a runtime that gets these reports sizes itself to what the
+  /// caller leaves, and any other keeps half of what was free. Under any budget, on one rank, they
+  /// also let gradients move to the device once a step has had several micro-batches.
+  [[nodiscard]] Review review(const DeviceUse& use);
+  /// Moves records up or down, as `review` has found. Blocks. Does nothing while a weight is
+  /// leased, or if there is no room. It needs no other rank.
+  void rebalance();
 
   /// Does not wait for updates, and works after an error too.
   [[nodiscard]] Stats stats();

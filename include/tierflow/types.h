@@ -36,6 +36,22 @@ enum class Awaited : std::uint8_t { update, weights, gradients, activations, sav
 inline constexpr std::array kAwaited{Awaited::update,      Awaited::weights, Awaited::gradients,
                                      Awaited::activations, Awaited::save,    Awaited::ranks};
 
+/// What the caller itself holds on the device, for `Runtime::review`.
+struct DeviceUse {
+  enum class Moment : std::uint8_t {
+    training,   ///< A forward pass is about to start, and a backward pass will follow.
+    inference,  ///< The same, but none will.
+    within,     ///< Any other time.
+    step,       ///< The last backward pass of a step has ended.
+  };
+
+  Moment moment = Moment::within;
+  std::uint64_t batch_size = 0;  ///< Of that pass, in any unit that its activations grow with.
+  std::uint64_t held_bytes = 0;  ///< By the caller's allocator, its cache included.
+  std::uint64_t peak_bytes = 0;  ///< The most that was in use, since any earlier time.
+  std::uint64_t refusals = 0;    ///< How often the allocator has run out so far.
+};
+
 /// An array indexed by one of the enums above.
 template <typename Key, typename Value, std::size_t Size>
 struct EnumArray {

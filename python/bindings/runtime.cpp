@@ -133,6 +133,8 @@ void bind_life(nb::class_<Closable>& type) {
            [](const Closable& self) {
              self.poll([](Runtime& runtime) { return runtime.synchronize(kSignalPoll); });
            })
+      .def("review", at_once(&Runtime::review))
+      .def("rebalance", at_once(&Runtime::rebalance))
       .def("stats", [](const Closable& self) { return to_dict(at_once(&Runtime::stats)(self)); });
 }
 

@@ -71,6 +71,17 @@ void bind_values(nb::module_& module) {
       .def_ro("norm", &GradientInfo::norm)
       .def_ro("max_magnitude", &GradientInfo::max_magnitude)
       .def_ro("finite", &GradientInfo::finite);
+  nb::enum_<DeviceUse::Moment>(module, "Moment")
+      .value("training", DeviceUse::Moment::training)
+      .value("inference", DeviceUse::Moment::inference)
+      .value("within", DeviceUse::Moment::within)
+      .value("step", DeviceUse::Moment::step);
+  nb::class_<DeviceUse>(module, "DeviceUse")
+      .def(nb::init<DeviceUse::Moment, std::uint64_t, std::uint64_t, std::uint64_t,
+                    std::uint64_t>());
+  nb::class_<Review>(module, "Review")
+      .def_ro("rebalance", &Review::rebalance)
+      .def_ro("often", &Review::often);
   module.attr("GRADIENT_ONLY") = Reservation::kGradientOnly;
   bind_config(module);
 }

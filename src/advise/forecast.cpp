@@ -47,8 +47,8 @@ Resource resource_of(Rate rate) {
       {compute, compute, compute, adam, upload, download, disk, disk, disk, send}}[rate];
 }
 
-StepForecast forecast_step(const Model& model, const Scenario& scenario, const RankPlan& rank,
-                           const Rates& rates) {
+StepForecast forecast_step(const Model& model, const Scenario& scenario, const Budgets& budgets,
+                           const RankPlan& rank, const Rates& rates) {
   const Traffic traffic = count_traffic(model, scenario, rank);
   const StepClock clock(model, scenario, rank, traffic, rates);
   StepForecast step{rank.held_bytes(), rank.plan.bytes, traffic.step(scenario.batches),
@@ -62,8 +62,20 @@ StepForecast forecast_step(const Model& model, const Scenario& scenario, const R
   step.hiding_batch_tokens = least_count(kMostBatchTokens, [&](std::uint64_t tokens) {
     return clock.time(tokens, scenario.batches).hides_offload();
   });
+  // One batch has another plan than several, whose gradients may be summed on the device.
+  Scenario other = scenario;
+  other.batches = scenario.batches == 1 ? 2 : 1;
+  std::optional<RankPlan> other_rank;
+  try {
+    if (scenario.discrete() && scenario.ranks == 1) other_rank = plan_rank(model, other, budgets);
+  } catch (const CapacityError&) {
+    // A run would keep the plan that it has.
+  }
+  const Traffic other_traffic = other_rank ? count_traffic(model, other, *other_rank) : traffic;
+  const StepClock other_clock(model, other, other_rank ? *other_rank : rank, other_traffic, rates);
   step.hiding_batches = least_count(kMostBatches, [&](std::uint64_t batches) {
-    return clock.time(scenario.batch_tokens, batches).hides_offload();
+    const bool is_alike = (batches == 1) == (scenario.batches == 1);
+    return (is_alike ? clock : other_clock).time(scenario.batch_tokens, batches).hides_offload();
   });
   for (const Rate rate : kRates) {
     if (step.time.busy_seconds[resource_of(rate)] > 0) step.rates.emplace_back(rate, rates[rate]);
@@ -103,10 +115,15 @@ Forecast make_forecast(const Model& model, const Scenario& scenario,
 
   try {
     const RankPlan rank = plan_rank(model, scenario, forecast.budgets);
-    forecast.step = forecast_step(model, scenario, rank, rates);
+    forecast.step = forecast_step(model, scenario, forecast.budgets, rank, rates);
     note_tiles(rank, scenario.discrete(), forecast.notes);
   } catch (const CapacityError& refusal) {
     forecast.refusal = refusal.what();
+  }
+  if (scenario.discrete() && !scenario.config.device_memory_bytes) {
+    forecast.notes.emplace_back(
+        "the device's budget is the most that a run grows to; its activations come off that, so "
+        "pass device_memory to plan for less");
   }
   if (forecast.budgets.activation_bytes > 0) {
     forecast.notes.emplace_back("activation_memory is set aside, but its traffic is not counted");

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "device/backends.h"
 #include "memory/system_memory.h"
+#include "plan/device_budget.h"
 #include "plan/stages.h"
 #include "runtime/arguments.h"
 #include "runtime/settings.h"
@@ -19,8 +20,11 @@ namespace {
 constexpr std::uint64_t kMostStripes = std::uint64_t{1} << 20;
 
 void cut_among_ranks(const Scenario& scenario, Budgets& budgets, RankPlan& rank) {
-  const Sharding& sharding = rank.sharding.emplace(Sharding{
-      0, scenario.ranks, scenario.stage, budgets.discrete, sharding_budget_bytes(budgets)});
+  // The ranks cut their tensors for the budget that they start with: half of what is free.
+  Budgets first = budgets;
+  if (!scenario.config.device_memory_bytes) first.device_bytes = budgets.device_bytes / 9 * 5;
+  const Sharding& sharding = rank.sharding.emplace(
+      Sharding{0, scenario.ranks, scenario.stage, budgets.discrete, sharding_budget_bytes(first)});
   std::uint64_t stripes = 0;
   for (const Demand& whole : rank.wholes) {
     stripes += whole.elements * sizeof(float) / sharding.bucket_bytes();
@@ -49,7 +53,7 @@ void settle_weights(const Model& model, const Budgets& budgets, RankPlan& rank) 
   Plan plan{std::vector<Placement>(loaded.size())};
   plan_device(loaded, budgets, plan);
   for (std::size_t i = 0; i < loaded.size(); ++i) {
-    rank.records[i].may_live_on_device = plan.placements[i].residence == Residence::device;
+    rank.records[i].highest = std::max(plan.placements[i].residence, Residence::mirrored);
   }
 }
 
@@ -89,11 +93,11 @@ PerTier<PerField<std::uint64_t>> RankPlan::held_bytes() const {
   PerTier<PerField<std::uint64_t>> held;
   for (std::size_t i = 0; i < records.size(); ++i) {
     const Residence residence = plan.placements[i].residence;
-    if (residence == Residence::mirrored) {
+    if (has_mirror(residence)) {
       held[Tier::device][Field::weight] += records[i].bytes(Field::weight);
     }
     for (const Field field : kFields) {
-      held[residence == Residence::device ? Tier::device : Tier::host][field] +=
+      held[lives_on_device(residence, field) ? Tier::device : Tier::host][field] +=
           records[i].bytes(field) - disk_bytes(i, field);
       held[Tier::disk][field] += disk_bytes(i, field);
     }
@@ -121,7 +125,8 @@ Budgets budgets_of(const Scenario& scenario) {
   try {
     const auto device = make_device(config, cpu_adam::InstructionSet::baseline);
     budgets.device_granule_bytes = device->granule_bytes();
-    budgets.device_bytes = config.device_memory_bytes.value_or(device->free_bytes() / 2);
+    budgets.device_bytes =
+        config.device_memory_bytes.value_or(grown_device_bytes(device->free_bytes()));
   } catch (const ConfigError&) {
     throw ConfigError("this machine lacks that GPU; pass device_memory to plan for it");
   }
@@ -141,7 +146,11 @@ RankPlan plan_rank(const Model& model, const Scenario& scenario, Budgets budgets
     }
   }
   rank.first_record.push_back(rank.records.size());
-  if (budgets.discrete) settle_weights(model, budgets, rank);
+  budgets.accumulates = scenario.batches > 1 && scenario.ranks == 1;
+  // Otherwise a run plans again after its first step, and homes move up too.
+  if (budgets.discrete && scenario.config.device_memory_bytes && !budgets.accumulates) {
+    settle_weights(model, budgets, rank);
+  }
 
   rank.plan = make_plan(rank.records, budgets);
   if (const std::uint64_t needed = rank.plan.bytes[Tier::disk];

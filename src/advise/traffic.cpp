@@ -65,6 +65,9 @@ class Counter {
     Moved moved;
     for (std::size_t record = 0; record < rank_.records.size(); ++record) {
       if (!is_own(record)) continue;
+      if (residence(record) == Residence::summed) {
+        moved[Route::download][Field::gradient] += rank_.records[record].bytes(Field::gradient);
+      }
       for (const Field field : kFields) {
         moved[Route::disk_read][field] += disk_pages(record, field);
         if (field != Field::gradient) moved[Route::disk_write][field] += disk_pages(record, field);
@@ -122,7 +125,7 @@ class Counter {
     return round_up(rank_.disk_bytes(record, field), kPageBytes);
   }
   [[nodiscard]] std::uint64_t link_bytes(std::size_t record, Field field) const {
-    const bool crosses = discrete_ && residence(record) != Residence::device;
+    const bool crosses = discrete_ && !lives_on_device(residence(record), field);
     return crosses ? rank_.records[record].bytes(field) : 0;
   }
 
@@ -144,7 +147,7 @@ class Counter {
   }
 
   void fetch(Moved& moved, std::size_t record) {
-    if (residence(record) == Residence::mirrored) {
+    if (has_mirror(residence(record))) {
       if (!mirror_is_current_[record]) load(moved, record, Field::weight);
       mirror_is_current_[record] = true;
     } else if (link_bytes(record, Field::weight) + disk_pages(record, Field::weight) > 0) {

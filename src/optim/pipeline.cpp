@@ -13,7 +13,9 @@ using nvme::Direction;
 /// Some 0.5 ms of work: long against the cost of a parallel loop, short against a disk transfer.
 constexpr std::size_t kBatchElementsPerThread = 512 * kKiB;
 
+/// The leading elements that the workers can use where they lie.
 std::size_t memory_elements(const Record& record, Field field) {
+  if (record.homes[field].memory.on_device()) return 0;
   return record.memory(field).size() / record.demand.element_bytes[field];
 }
 
@@ -30,8 +32,11 @@ void Pipeline::detach() {
 }
 
 void Pipeline::attach(const Plan& plan) {
+  const bool downloads =
+      std::ranges::count(plan.placements, Residence::summed, &Placement::residence) > 0;
   const Lock lock = context_.monitor.lock();
-  staging_ = Block(context_, Block::Kind::host, plan.staging_pool.bytes());
+  staging_ = Block(context_, downloads ? Block::Kind::pinned : Block::Kind::host,
+                   plan.staging_pool.bytes());
   free_slots_ = plan.staging_pool.cut(staging_.bytes());
 }
 
@@ -113,6 +118,7 @@ bool Pipeline::work(Lock& lock) {
   std::list<Chunk> batch = take_batch();
   if (batch.empty()) return false;
   lock.unlock();
+  start_downloads();
   const double seconds = compute(batch);
   lock.lock();
   update_seconds_ += seconds;
@@ -128,13 +134,13 @@ Pipeline::Chunk Pipeline::cut(Jobs::iterator progress, std::size_t first, std::s
   for (const Field field : kFields) {
     if (!job.uses[field]) continue;
     const std::size_t in_memory = spare(memory_elements(record, field), first);
-    chunk.on_disk[field] = in_memory == 0;
+    chunk.in_slot[field] = in_memory == 0;
     if (in_memory > 0) chunk.count = std::min(chunk.count, in_memory);
   }
   for (const Field field : kFields) {
     if (!job.uses[field]) continue;
     const std::size_t each = record.demand.element_bytes[field];
-    if (chunk.on_disk[field]) {
+    if (chunk.in_slot[field]) {
       chunk.fields[field] = slot.first(chunk.count * each);
       slot = slot.subspan(round_up(chunk.count * each, kPageBytes));
     } else {
@@ -162,7 +168,11 @@ void Pipeline::start_transfers(const Lock& lock, std::list<Chunk>::iterator chun
   const UpdateJob& job = chunk->progress->job;
   for (const Field field : kFields) {
     const bool needed = direction == Direction::read ? !job.blank[field] : field != Field::gradient;
-    if (!chunk->on_disk[field] || !needed) continue;
+    if (!chunk->in_slot[field] || !needed) continue;
+    if (job.record->homes[field].memory.on_device()) {
+      to_download_.emplace_back(&*chunk, field);
+      continue;
+    }
     const std::span<std::byte> values = chunk->fields[field];
     const Disk::Transfer transfer = job.record->homes[field].transfer(
         direction, chunk->first * job.record->demand.element_bytes[field],
@@ -177,13 +187,27 @@ void Pipeline::start_transfers(const Lock& lock, std::list<Chunk>::iterator chun
   if (chunk->transfers == 0) transfers_ended(chunk, direction);
 }
 
+void Pipeline::start_downloads() {
+  Device& device = *context_.device;
+  for (const auto& [chunk, field] : std::exchange(to_download_, {})) {
+    const Record& record = *chunk->progress->job.record;
+    const std::span<std::byte> to = chunk->fields[field];
+    chunk->progress->gradient_hazards.wait_for_write(device, device.download_stream(),
+                                                     Wait::download_after_accumulate);
+    device.download(to, record.memory(field).subspan(
+                            chunk->first * record.demand.element_bytes[field], to.size()));
+    chunk->downloaded = device.record(device.download_stream());
+    context_.ledger.moved(Route::download, field, to.size());
+  }
+}
+
 void Pipeline::transfers_ended(std::list<Chunk>::iterator chunk, Direction direction) {
   if (direction == Direction::read) {
     staged_.splice(staged_.end(), in_transfer_, chunk);
     return;
   }
   free_slots_.push_back(chunk->slot);
-  if (chunk->on_disk[Field::weight]) publish(*chunk);
+  if (chunk->in_slot[Field::weight]) publish(*chunk);
   retire(*chunk);
   in_transfer_.erase(chunk);
 }
@@ -216,6 +240,7 @@ double Pipeline::compute(const std::list<Chunk>& batch) {
   for (const Chunk& chunk : batch) {
     const Progress& progress = *chunk.progress;
     progress.gradient_hazards.settle(device, Access::write, Wait::host_update_after_download);
+    block_on(device, chunk.downloaded, Wait::host_update_after_download);
     progress.weight_hazards.settle(device, Access::write, Wait::host_update_after_upload);
     device.note_host_access(chunk.fields[Field::gradient], Access::read);
     device.note_host_access(chunk.fields[Field::weight], Access::write);
@@ -244,7 +269,7 @@ double Pipeline::compute(const std::list<Chunk>& batch) {
 void Pipeline::write_back(const Lock& lock, std::list<Chunk>& batch) {
   while (!batch.empty()) {
     const auto chunk = batch.begin();
-    if (!chunk->on_disk[Field::weight]) publish(*chunk);
+    if (!chunk->in_slot[Field::weight]) publish(*chunk);
     if (chunk->slot.empty()) {
       retire(*chunk);
       batch.pop_front();

@@ -7,7 +7,7 @@
 // One thread works through the queue in chunks. A chunk whose fields are all in RAM goes straight
 // to the SIMD workers. Any other first gets a staging slot, into which the disk reads it, and from
 // which the disk writes it back afterwards. With three slots or more, reading, computing and
-// writing overlap.
+// writing overlap. A gradient that lives on the device is downloaded into the slot likewise.
 //
 // A job is "published" once its new weight is home, which is all that an op needs, and "written"
 // once its state is back on disk too. A save holds records back: their later jobs touch only the
@@ -69,7 +69,7 @@ class Pipeline {
     UpdateJob job;
     Hazards weight_hazards;
     Hazards gradient_hazards;
-    std::size_t split;  ///< From here on, some field is on disk.
+    std::size_t split;  ///< From here on, some field is not in RAM.
     std::size_t next_in_memory;
     std::size_t next_on_disk;
     std::size_t unpublished;
@@ -83,9 +83,10 @@ class Pipeline {
     std::size_t first = 0;
     std::size_t count = 0;
     PerField<std::span<std::byte>> fields;
-    PerField<bool> on_disk;     ///< These fields lie in the slot.
+    PerField<bool> in_slot;     ///< These fields lie in the slot.
     std::span<std::byte> slot;  ///< Empty if all are in memory.
     int transfers = 0;          ///< In flight.
+    Event downloaded;           ///< Of a gradient whose home is the device.
   };
 
   [[nodiscard]] Awaited holds_up(std::span<Record* const> records) const;
@@ -98,6 +99,8 @@ class Pipeline {
   void start_reads(const Lock& lock);
   void start_transfers(const Lock& lock, std::list<Chunk>::iterator chunk,
                        nvme::Direction direction);
+  /// Runs without the lock, since a copy to memory that is not pinned blocks.
+  void start_downloads();
   void transfers_ended(std::list<Chunk>::iterator chunk, nvme::Direction direction);
   std::list<Chunk> take_batch();
   /// Runs without the lock. Returns the seconds in the kernel.
@@ -108,6 +111,7 @@ class Pipeline {
 
   Context& context_;
   Block staging_;
+  std::vector<std::pair<Chunk*, Field>> to_download_;  ///< The thread's own.
 
   // Under the monitor.
   Jobs jobs_;

@@ -53,6 +53,7 @@ class DevicePlanner {
   DevicePlanner(std::span<const Demand> demands, const Budgets& budgets)
       : demands_(demands), budgets_(budgets) {
     const std::size_t small_elements = most_small_elements(demands);
+    std::vector<Claim> gradients;
     std::vector<Claim> later;
     for (const std::size_t i : by_priority(demands)) {
       const Demand& demand = demands[i];
@@ -62,14 +63,24 @@ class DevicePlanner {
       largest_bytes_ = std::max(largest_bytes_, weight);
       whole_bytes_ += weight + rest;
       if (demand.trained()) summary_bytes_ += kSummaryBytes;
-      all_may_move_ &= demand.may_live_on_device;
+      all_may_move_ &= demand.highest == Residence::device;
 
       claims_.push_back({i, Residence::mirrored, weight});
-      if (!demand.may_live_on_device) continue;
-      (rest == 0 || demand.elements <= small_elements ? claims_ : later)
-          .push_back({i, Residence::device, rest});
+      const bool may_move = demand.highest == Residence::device;
+      if (may_move && (rest == 0 || demand.elements <= small_elements)) {
+        claims_.push_back({i, Residence::device, rest});
+        continue;
+      }
+      // With k micro-batches, a byte of a gradient saves 2(k - 1) on the link, and one of state
+      // 0.4.
+      if (budgets.accumulates && demand.trained() && demand.highest >= Residence::summed) {
+        gradients.push_back({i, Residence::summed, cost(demand, Field::gradient)});
+        rest -= gradients.back().bytes;
+      }
+      if (may_move) later.push_back({i, Residence::device, rest});
     }
     for (const Claim& claim : claims_) windowless_bytes_ += claim.bytes;
+    claims_.insert(claims_.end(), gradients.begin(), gradients.end());
     claims_.insert(claims_.end(), later.begin(), later.end());
   }
 
@@ -87,8 +98,8 @@ class DevicePlanner {
       room -= charge;
     }
     if (windowless_bytes_ > room) {
-      const std::uint64_t charge =
-          std::min(room, std::max(3 * largest_bytes_, std::min(room / 4, kAmpleWindowBytes)));
+      const std::uint64_t charge = std::min(
+          room, std::max({3 * largest_bytes_, op_bytes(), std::min(room / 4, kAmpleWindowBytes)}));
       plan.window_bytes = affordable(charge, granule);
       room -= charge;
     }
@@ -100,7 +111,23 @@ class DevicePlanner {
     plan.bytes[Tier::device] = budgets_.device_bytes - room;
   }
 
+  [[nodiscard]] std::uint64_t untiled_bytes() const {
+    const std::uint64_t window_bytes = std::max(2 * largest_bytes_, op_bytes()) +
+                                       budgets_.device_granule_bytes + kLeastWindowBytes;
+    // Each of the two pools takes at most a sixteenth of the budget, or else its least size.
+    return (summary_bytes_ + budgets_.aside_bytes[Tier::device] + 2 * kLeastPool.bytes() +
+            window_bytes) /
+               7 * 8 +
+           8;
+  }
+
  private:
+  /// An op on many more weights than that works on copies if it must.
+  [[nodiscard]] std::uint64_t op_bytes() const {
+    if (budgets_.op_bytes == 0) return 0;
+    return std::min(budgets_.op_bytes, 8 * largest_bytes_) + budgets_.device_granule_bytes;
+  }
+
   [[nodiscard]] std::uint64_t cost(const Demand& demand, Field field) const {
     return device_cost(demand.bytes(field), budgets_.device_granule_bytes);
   }
@@ -155,7 +182,15 @@ class DevicePlanner {
 
 Pool activation_device_pool(const Budgets& budgets) {
   const std::uint64_t charge = activation_charge(budgets);
-  return charge == 0 ? Pool{} : make_pool(charge, budgets.device_granule_bytes);
+  if (charge == 0) return {};
+  // A part takes a slot of its own, however large that is.
+  const Pool pool = make_pool(charge, budgets.device_granule_bytes);
+  const std::size_t slot_bytes = std::min(pool.slot_bytes, activation_part_bytes(budgets));
+  return {pool.bytes() / slot_bytes, slot_bytes};
+}
+
+std::uint64_t untiled_device_bytes(std::span<const Demand> demands, const Budgets& budgets) {
+  return DevicePlanner(demands, budgets).untiled_bytes();
 }
 
 void plan_device(std::span<const Demand> demands, const Budgets& budgets, Plan& plan) {

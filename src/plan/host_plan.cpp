@@ -31,23 +31,13 @@ constexpr std::size_t kMostSlots = 16;
 /// A tenth of a second of a fast disk.
 constexpr std::uint64_t kAmpleHostWindowBytes = 256 * kMiB;
 
-std::uint64_t part_bytes(const Demand& demand, Part part, std::size_t elements) {
-  std::uint64_t bytes = 0;
-  for (const Field field : kFields) {
-    if (part_of(field) == part)
-      bytes += round_up(elements * demand.element_bytes[field], kPageBytes);
-  }
-  return bytes;
-}
-
 /// The records whose home is the host, in the order in which they get RAM.
 struct Needs {
-  Needs(std::span<const Demand> all, const Plan& plan) : demands(all) {
+  Needs(std::span<const Demand> all, const Plan& plan) : demands(all), placements(plan.placements) {
     for (const std::size_t i : by_priority(demands)) {
       if (plan.placements[i].residence == Residence::device) continue;
       records.push_back(i);
-      for (const Part part : kParts)
-        bytes[part] += part_bytes(demands[i], part, demands[i].elements);
+      for (const Part part : kParts) bytes[part] += part_bytes(i, part, demands[i].elements);
       largest_bytes =
           std::max(largest_bytes, round_up(demands[i].bytes(Field::weight), kPageBytes));
     }
@@ -55,14 +45,29 @@ struct Needs {
                           [&](std::size_t i) { return demands[i].trained(); });
   }
 
-  /// For the fields from `spilled` on.
+  [[nodiscard]] bool is_on_device(std::size_t record, Field field) const {
+    return lives_on_device(placements[record].residence, field);
+  }
+
+  [[nodiscard]] std::uint64_t part_bytes(std::size_t record, Part part,
+                                         std::size_t elements) const {
+    std::uint64_t sum = 0;
+    for (const Field field : kFields) {
+      if (part_of(field) != part || is_on_device(record, field)) continue;
+      sum += round_up(elements * demands[record].element_bytes[field], kPageBytes);
+    }
+    return sum;
+  }
+
+  /// For the fields from `spilled` on, and those on the device.
   [[nodiscard]] std::uint64_t staging_slot_bytes(Part spilled, std::size_t chunk) const {
     std::uint64_t most = 0;
     for (const std::size_t i : records) {
       if (!demands[i].trained()) continue;
       std::size_t each = 0;
       for (const Field field : kFields) {
-        if (part_of(field) >= spilled) each += demands[i].element_bytes[field];
+        if (part_of(field) < spilled && !is_on_device(i, field)) continue;
+        each += demands[i].element_bytes[field];
       }
       most = std::max(most, each * std::min(chunk, round_up(demands[i].elements, kBlockElements)));
     }
@@ -70,6 +75,7 @@ struct Needs {
   }
 
   std::span<const Demand> demands;
+  std::span<const Placement> placements;
   std::vector<std::size_t> records;
   EnumArray<Part, std::uint64_t, kParts.size()> bytes;
   std::uint64_t largest_bytes = 0;
@@ -89,7 +95,7 @@ class Layout {
       budget_bytes = round_down(budget_bytes, kBudgetBytesPerChunkElement);
       charged_chunk_ = ideal_chunk_elements(budget_bytes);
     }
-    staging_ = spilled == Part::nothing ? 0 : needs.staging_slot_bytes(spilled, charged_chunk_);
+    staging_ = needs.staging_slot_bytes(spilled, charged_chunk_);
     has_write_pool_ = spilled <= Part::gradient && needs.bytes[Part::gradient] > 0;
     has_read_pool_ = spilled == Part::weight && budgets.discrete;
     if (spilled == Part::weight && !budgets.discrete) {
@@ -111,10 +117,9 @@ class Layout {
 
   void fill(Plan& plan) {
     plan.bytes[Tier::host] = fixed_bytes_;
-    if (spilled_ == Part::nothing) return;
     plan.bytes[Tier::host] += room_;
     size_pools(plan);
-    place_fields(plan);
+    if (spilled_ != Part::nothing) place_fields(plan);
     plan.bytes[Tier::host] -= room_;
   }
 
@@ -168,13 +173,13 @@ class Layout {
     for (const std::size_t i : needs_.records) {
       const Demand& demand = needs_.demands[i];
       std::size_t kept = full ? 0 : demand.elements;
-      if (part_bytes(demand, spilled_, kept) > room_) {
-        kept = room_ / part_bytes(demand, spilled_, kBlockElements) * kBlockElements;
+      if (needs_.part_bytes(i, spilled_, kept) > room_) {
+        kept = room_ / needs_.part_bytes(i, spilled_, kBlockElements) * kBlockElements;
         full = true;
       }
-      room_ -= part_bytes(demand, spilled_, kept);
+      room_ -= needs_.part_bytes(i, spilled_, kept);
       for (const Field field : kFields) {
-        if (part_of(field) < spilled_) continue;
+        if (part_of(field) < spilled_ || needs_.is_on_device(i, field)) continue;
         const std::size_t elements = part_of(field) == spilled_ ? kept : 0;
         plan.placements[i].memory_elements[field] = elements;
         // A field's place on disk spans all of it, so that its split can move later.

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <optional>
 
 #include "base/rounding.h"
 #include "base/text.h"
 #include "plan/stages.h"
 #include "tierflow/cpu_adam/arguments.h"
+#include "tierflow/error.h"
 
 namespace tierflow {
 
@@ -16,9 +18,41 @@ Plan make_plan(std::span<const Demand> demands, const Budgets& budgets) {
   for (const Demand& demand : demands) {
     plan.placements.emplace_back().memory_elements.values.fill(demand.elements);
   }
+  plan.device_budget_bytes = budgets.device_bytes;
+  plan.activation_pool = activation_device_pool(budgets);
   if (budgets.discrete) plan_device(demands, budgets, plan);
   plan_host(demands, budgets, plan);
   return plan;
+}
+
+Plan make_plan_near(std::span<const Demand> demands, const Budgets& budgets,
+                    std::uint64_t wanted_bytes) {
+  const auto plan_with = [&](std::uint64_t bytes) -> std::optional<Plan> {
+    Budgets other = budgets;
+    other.device_bytes = bytes;
+    try {
+      return make_plan(demands, other);
+    } catch (const CapacityError&) {
+      return std::nullopt;
+    }
+  };
+  std::uint64_t low = std::max(wanted_bytes, untiled_device_bytes(demands, budgets));
+  if (low >= budgets.device_bytes) return make_plan(demands, budgets);
+  if (std::optional<Plan> plan = plan_with(low)) return *std::move(plan);
+  Plan best = make_plan(demands, budgets);
+  while (best.device_budget_bytes - low > budgets.device_bytes / 64 + 1) {
+    const std::uint64_t middle = std::midpoint(low, best.device_budget_bytes);
+    if (std::optional<Plan> plan = plan_with(middle)) {
+      best = *std::move(plan);
+    } else {
+      low = middle;
+    }
+  }
+  return best;
+}
+
+std::size_t activation_part_bytes(const Budgets& budgets) {
+  return std::clamp(std::bit_floor(budgets.activation_bytes / 256), kPageBytes, 4 * kMiB);
 }
 
 std::vector<std::span<std::byte>> Pool::cut(std::span<std::byte> memory) const {

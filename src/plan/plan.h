@@ -18,14 +18,32 @@ inline std::span<const Field> moment_fields(int count) {
   return std::span(kStateFields).subspan(1, count);
 }
 
+/// From the least on the device to the most.
+enum class Residence : std::uint8_t {
+  host,      ///< Lives on the host and the disk. A discrete device gets it through the window.
+  mirrored,  ///< The same, but the device keeps a copy of the weight.
+  summed,    ///< And the gradient lives on the device, so that micro-batches add to it there.
+  device,    ///< All fields live on the device, which also updates them.
+};
+
+constexpr bool has_mirror(Residence residence) {
+  return residence == Residence::mirrored || residence == Residence::summed;
+}
+
+/// Whether the field's home is the device.
+constexpr bool lives_on_device(Residence residence, Field field) {
+  return residence == Residence::device ||
+         (residence == Residence::summed && field == Field::gradient);
+}
+
 /// What one record needs.
 struct Demand {
   std::string name;
   std::size_t elements = 0;
   PerField<std::size_t> element_bytes;  ///< 0 for a field that it does not have.
-  /// False once its home is the host. Records move down only, so that a move never needs room in
-  /// two tiers beyond what the new plan holds.
-  bool may_live_on_device = true;
+  /// Adding and reserving move no home up, so that they never need room in two tiers beyond what
+  /// the new plan holds. At least `mirrored`.
+  Residence highest = Residence::device;
   bool owned = true;  ///< In a sharded plan, false for a copy of what another rank updates.
 
   [[nodiscard]] std::uint64_t bytes(Field field) const { return elements * element_bytes[field]; }
@@ -43,12 +61,8 @@ struct Budgets {
   bool chunk_follows_budget = false;   ///< Whether it is `default_chunk_elements`.
   std::uint64_t activation_bytes = 0;  ///< The part of `host_bytes` for saved activations.
   PerTier<std::uint64_t> aside_bytes;  ///< The part of each budget for exchanges between ranks.
-};
-
-enum class Residence : std::uint8_t {
-  host,      ///< Lives on the host and the disk. A discrete device gets it through the window.
-  mirrored,  ///< The same, but the device keeps a copy of the weight.
-  device,    ///< All fields live on the device, which also updates them.
+  bool accumulates = false;            ///< Whether a step has several micro-batches.
+  std::uint64_t op_bytes = 0;          ///< The weights that one op is known to take together.
 };
 
 struct Placement {
@@ -71,17 +85,25 @@ struct Plan {
   std::vector<Placement> placements;  ///< One for each demand.
   std::size_t window_bytes = 0;       ///< Weights that stream. In RAM, without a discrete device.
   Pool gradient_pool;                 ///< Device: gradients on their way to the host.
-  Pool staging_pool;                  ///< Host: chunks between the disk and the optimizer.
+  Pool staging_pool;                  ///< Host: chunks between other tiers and the optimizer.
   Pool read_pool;                     ///< Host: weights between the disk and a discrete device.
   Pool write_pool;                    ///< Host: gradients between the device and the disk.
-  PerTier<std::uint64_t> bytes;       ///< At most this much is held, padding included.
+  Pool activation_pool;               ///< Device: activations on their way to and from the host.
+  std::uint64_t device_budget_bytes = 0;  ///< The one that it was made for.
+  PerTier<std::uint64_t> bytes;           ///< At most this much is held, padding included.
 };
 
 /// Places every record, or throws `CapacityError` with a budget that would do. A pure function.
 /// A larger budget never gives a plan with more traffic to the tier below it.
 Plan make_plan(std::span<const Demand> demands, const Budgets& budgets);
 
-/// Device: activations on their way to and from the host. Every plan leaves room for it.
+/// The same with a device budget of `wanted_bytes`, or as much more as it takes for no op to run in
+/// tiles and for the host to hold the rest. `budgets.device_bytes` is the most.
+Plan make_plan_near(std::span<const Demand> demands, const Budgets& budgets,
+                    std::uint64_t wanted_bytes);
+
+/// The unit in which activations move.
+std::size_t activation_part_bytes(const Budgets& budgets);
 Pool activation_device_pool(const Budgets& budgets);
 
 /// Small budgets get small chunks, so that staging stays a few percent of them.

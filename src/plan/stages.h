@@ -19,6 +19,9 @@ std::size_t ideal_chunk_elements(std::uint64_t host_bytes);
 /// Sets residences, the window and the gradient pool.
 void plan_device(std::span<const Demand> demands, const Budgets& budgets, Plan& plan);
 
+/// A device budget with which no op runs in tiles, and not much more than the least.
+std::uint64_t untiled_device_bytes(std::span<const Demand> demands, const Budgets& budgets);
+
 /// Divides the records that are not on the device between RAM and disk, and sets the host's pools.
 void plan_host(std::span<const Demand> demands, const Budgets& budgets, Plan& plan);
 

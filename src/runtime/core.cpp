@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "checkpoint/restorer.h"
 #include "optim/device_update.h"
-#include "runtime/arguments.h"
 
 namespace tierflow {
 namespace {
@@ -16,12 +15,6 @@ using Until = Pipeline::Until;
 Pipeline::Deadline deadline_after(Runtime::Timeout timeout) {
   constexpr std::chrono::years kAsGoodAsForever{100};
   return timeout > kAsGoodAsForever ? Pipeline::kNever : Clock::now() + timeout;
-}
-
-void check_not_leased(const Monitor::Lock& /*lock*/, const Record& record, const char* action) {
-  if (record.leases == 0) return;
-  throw UsageError(concat("cannot ", action, " while ", record.demand.name,
-                          " is in use; release its lease first"));
 }
 
 }  // namespace
@@ -37,9 +30,12 @@ Core::Core(const Config& config, Parts parts)
       gradients(*context, store),
       cache(*context, store),
       pipeline(*context),
-      saver_(*context, pipeline, *files) {
+      saver_(*context, pipeline, *files),
+      budget_is_given_(config.device_memory_bytes.has_value()) {
   compute_tracer = context->tracer.get();
   context->chunk_elements = budgets.chunk_elements;
+  plan_.device_budget_bytes = budgets.device_bytes;
+  plan_.activation_pool = activation_device_pool(budgets);
 }
 
 Core::~Core() {
@@ -52,105 +48,11 @@ Core::~Core() {
   }
 }
 
-void Core::change_plan(const std::vector<Demand>& demands, const Plan& plan) {
-  saver_.wait();
-  {
-    Monitor::Lock lock = context->monitor.lock();
-    for (const Record& record : store.records()) check_not_leased(lock, record, "plan again");
-    pipeline.wait_for_all(lock);
-  }
-  cache.pause();
-  gradients.flush();
-  gradients.fetch_summaries();
-  context->device->drain();
-  for (Record& record : store.records()) {
-    for (Home& home : record.homes.values) home.hazards = {};
-  }
-
-  const std::vector<Demand> before = store.demands();
-  try {
-    rearrange(demands, plan);
-  } catch (const CapacityError& refusal) {
-    try {
-      rearrange(before, plan_);
-    } catch (const CapacityError&) {
-      throw Error(concat(refusal.what(), "; the memory held before could not be taken again"));
-    }
-    throw;
-  }
-  plan_ = plan;
-}
-
-void Core::rearrange(const std::vector<Demand>& demands, const Plan& plan) {
-  cache.detach();
-  gradients.detach();
-  pipeline.detach();
-  store.apply(demands, plan);
-  pipeline.attach(plan);
-  gradients.attach(plan);
-  cache.attach(plan);
-}
-
-std::vector<RecordId> Core::add(std::span<const TensorSpec> specs) {
-  std::vector<Demand> demands = store.demands();
-  std::vector<RecordId> ids;
-  for (const TensorSpec& spec : specs) {
-    ids.push_back(static_cast<RecordId>(demands.size()));
-    demands.push_back(demand_of(spec));
-  }
-  change_plan(demands, make_plan(demands, budgets));
-  for (std::size_t i = 0; i < ids.size(); ++i) set_types(store.at(ids[i]), specs[i]);
-  return ids;
-}
-
-void Core::expect(std::span<const TensorSpec> specs, std::span<const Field> wanted) {
-  std::vector<Demand> demands = store.demands();
-  for (const TensorSpec& spec : specs) demands.push_back(demand_of(spec, wanted));
-  expect(demands, budgets);
-}
-
-void Core::expect(std::span<const Demand> demands, const Budgets& within) {
-  const std::uint64_t disk_bytes = make_plan(demands, within).bytes[Tier::disk];
-  if (Disk* disk = context->disk.get()) disk->reserve(spare(disk_bytes, disk->used_bytes()));
-}
-
-void Core::remove(std::span<const RecordId> records) {
-  // The others stay where they are, so that this cannot run out of room.
-  std::vector<Demand> demands = store.demands();
-  for (const RecordId id : records) demands[store.at(id).id].element_bytes = {};
-  try {
-    change_plan(demands, Plan(plan_));
-  } catch (const CapacityError& refusal) {
-    // Their values are gone, so this must not pass for a call that changed nothing.
-    throw Error(concat(refusal.what(), "; the memory held before could not be taken again"));
-  }
-  const Monitor::Lock lock = context->monitor.lock();
-  for (const RecordId id : records) {
-    Record& record = store.records()[id];
-    record.removed = true;
-    record.demand.elements = 0;
-    record.residence = plan_.placements[id].residence = Residence::device;
-  }
-}
-
-void Core::reserve(std::span<const Reservation> reservations) {
-  std::vector<Demand> demands;
-  for (const Reservation& reservation : reservations) {
-    const Record& record = store.at(reservation.record);
-    for (const Field field : fields_for(reservation.moments)) {
-      if (record.demand.element_bytes[field] == record.bytes_each(field)) continue;
-      if (demands.empty()) demands = store.demands();
-      demands[record.id].element_bytes[field] = record.bytes_each(field);
-    }
-  }
-  if (!demands.empty()) change_plan(demands, make_plan(demands, budgets));
-}
-
-void Core::reserve(Record& record, Field field) {
-  if (record.demand.element_bytes[field] == record.bytes_each(field)) return;
-  std::vector<Demand> demands = store.demands();
-  demands[record.id].element_bytes[field] = record.bytes_each(field);
-  change_plan(demands, make_plan(demands, budgets));
+void Core::check_not_leased(const Monitor::Lock& /*lock*/, const Record& record,
+                            const char* action) {
+  if (record.leases == 0) return;
+  throw UsageError(concat("cannot ", action, " while ", record.demand.name,
+                          " is in use; release its lease first"));
 }
 
 Record& Core::settled(Record& record, Until until) {
@@ -162,12 +64,15 @@ Record& Core::settled(Record& record, Until until) {
 Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
   std::vector<Record*> records;
   std::vector<WeightCache::Request> requests;
+  std::uint64_t op_bytes = 0;
   for (const Slice& slice : slices) {
     Record& record = *records.emplace_back(&store.at(slice.record));
     const std::size_t each = element_bytes(record.dtype);
     fields.realize(record, Field::weight);
     requests.push_back({&record, slice.first_element * each, slice.elements * each});
+    op_bytes += slice.elements * each + 2 * kPageBytes;
   }
+  if (device_budget_) budgets.op_bytes = std::max(budgets.op_bytes, op_bytes);
   Monitor::Lock lock = context->monitor.lock();
   pipeline.wait(lock, records, Until::published);
   return cache.acquire(lock, requests, stream);
@@ -176,6 +81,7 @@ Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
 void Core::accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                       Stream stream) {
   reserve(settled(record, Until::published), Field::gradient);
+  accumulates_ |= !record.homes[Field::gradient].blank;
   gradients.accumulate(record, dtype, bytes, stream);
   if (!context->device->discrete()) heap.handed_over(bytes.size());
 }
@@ -241,6 +147,7 @@ void Core::update(std::span<const Group> groups, Stream stream, bool ends_step) 
   if (!ends_step) return;
   cache.end_step(lock);
   ++steps_;
+  if (device_budget_) device_budget_->stepped();
   context->monitor.changed.notify_all();
   lock.unlock();
   flush_trace();
@@ -339,7 +246,7 @@ void Core::load(const CheckpointFiles& checkpoint, std::span<const NamedRecord> 
   Restorer restorer(*context, record_of, checkpoint, records, *files, transfer_memory());
   std::vector<Demand> demands = store.demands();
   restorer.add_demands(demands);
-  const Plan plan = make_plan(demands, budgets);
+  const Plan plan = plan_for(demands, budgets);
   restorer.verify([&] { return cancelled && cancelled(); });
   // This leaves the pipeline and the device idle, with nothing leased.
   change_plan(demands, plan);

@@ -10,6 +10,7 @@
 #include "optim/fields.h"
 #include "optim/gradients.h"
 #include "optim/pipeline.h"
+#include "plan/device_budget.h"
 #include "runtime/backend.h"
 #include "runtime/settings.h"
 #include "store/activations.h"
@@ -54,6 +55,11 @@ class Core final : public Backend {
   void load(const CheckpointFiles& checkpoint, std::span<const NamedRecord> records,
             const std::function<bool()>& cancelled) override;
 
+  Review review(const DeviceUse& use);
+  void rebalance();
+  /// Plans `within` the budgets. One that follows the card is chosen here, near `wanted_bytes`.
+  Plan plan_for(std::span<const Demand> demands, Budgets within,
+                std::optional<std::uint64_t> wanted_bytes = std::nullopt);
   /// Gives the records `demands`, placed by `plan`. All or nothing.
   void change_plan(const std::vector<Demand>& demands, const Plan& plan);
   /// Throws what planning would, and otherwise takes the disk space that the plan needs.
@@ -70,7 +76,8 @@ class Core final : public Backend {
 
   const std::shared_ptr<FileSystem> files;
   const std::unique_ptr<Context> context;
-  Budgets budgets;  ///< Only `aside_bytes` changes.
+  Budgets budgets;
+  bool may_sum_on_device = true;  ///< False for shards, which several ranks add to.
   HeapTrimmer heap;
   Activations activations;
   Store store;
@@ -84,6 +91,9 @@ class Core final : public Backend {
   void give_up() override {
     context->monitor.fail(context->monitor.lock(), std::current_exception());
   }
+  static void check_not_leased(const Monitor::Lock& lock, const Record& record, const char* action);
+  [[nodiscard]] bool any_leased();
+  [[nodiscard]] DeviceBudget::Card card() const;
   void rearrange(const std::vector<Demand>& demands, const Plan& plan);
   /// Makes sure that a field can be written.
   void reserve(Record& record, Field field);
@@ -95,6 +105,10 @@ class Core final : public Backend {
   Saver saver_;
   Plan plan_;
   std::uint64_t steps_ = 0;
+  bool budget_is_given_;
+  std::optional<DeviceBudget> device_budget_;  ///< Set while the budget follows the card.
+  std::optional<std::uint64_t> wanted_bytes_;  ///< The budget for the next `rebalance`.
+  bool accumulates_ = false;                   ///< A gradient has been added to another.
 };
 
 }  // namespace tierflow

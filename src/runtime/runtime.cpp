@@ -243,6 +243,16 @@ bool Runtime::synchronize(Timeout timeout) {
   return backend_->call([&] { return backend_->synchronize(timeout); });
 }
 
+Review Runtime::review(const DeviceUse& use) {
+  Core& core = backend_->local();
+  return core.call([&] { return core.review(use); });
+}
+
+void Runtime::rebalance() {
+  Core& core = backend_->local();
+  core.call([&] { core.rebalance(); });
+}
+
 Stats Runtime::stats() {
   const Backend::Turn turn(backend_->local());
   return backend_->local().stats();

@@ -68,6 +68,10 @@ void check(const Config& config) {
   }
 }
 
+int default_threads(int cores, const std::string& device) {
+  return cores > 2 && resolve_device(device) != "cpu" ? cores - 1 : cores;
+}
+
 std::unique_ptr<Context> make_context(Config config, Parts parts) {
   check_values(config);
   const cpu_adam::InstructionSet set = instruction_set(config.instruction_set);
@@ -76,7 +80,8 @@ std::unique_ptr<Context> make_context(Config config, Parts parts) {
     trouble = gpu_trouble(resolve_device("auto") == "cpu" ? std::nullopt : std::optional(0));
     if (!trouble.empty()) config.device = "cpu";
   }
-  auto context = std::make_unique<Context>(set, config.threads.value_or(usable_cores()));
+  auto context = std::make_unique<Context>(
+      set, config.threads.value_or(default_threads(usable_cores(), config.device)));
   if (!trouble.empty()) context->ledger.note_once(trouble);
   context->device = parts.device ? std::move(parts.device) : make_device(config, set);
   if (!config.trace.empty()) {
@@ -103,7 +108,8 @@ Budgets make_budgets(const Config& config, Context& context) {
       budgets.host_bytes > most) {
     context.ledger.note_once(concat("host_memory is ", format_size(budgets.host_bytes),
                                     ", but the system has only ", format_size(most),
-                                    " to give, so that is the budget"));
+                                    " to give, so that is the budget; TIERFLOW_RAM states the size "
+                                    "of RAM that grows with use"));
     budgets.host_bytes = most;
   }
   budgets.activation_bytes = config.activation_memory_bytes;
@@ -116,7 +122,7 @@ Budgets make_budgets(const Config& config, Context& context) {
   budgets.discrete = device.discrete();
   budgets.device_granule_bytes = device.granule_bytes();
   if (device.discrete()) {
-    // The other half is for activations.
+    // The other half is for activations, unless the caller reports what they take.
     budgets.device_bytes = config.device_memory_bytes.value_or(device.free_bytes() / 2);
   }
   // The pools for activations are taken at once, so they must be known to fit.

@@ -24,6 +24,10 @@ constexpr std::uint64_t default_host_bytes(std::uint64_t available_bytes) {
   return available_bytes / 4 * 3;
 }
 
+/// Beside a GPU, one core is for the thread that launches its kernels. Of two, that would halve the
+/// update, which that thread mostly waits for.
+int default_threads(int cores, const std::string& device);
+
 /// Fills in the budgets that `config` leaves open, from what is free now.
 Budgets make_budgets(const Config& config, Context& context);
 

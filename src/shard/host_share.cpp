@@ -195,7 +195,10 @@ HostShare share_host(const Config& config, Channel& channel) {
   for (Message& message : channel.exchange(to_message(mine))) {
     all.push_back(to_surroundings(message));
   }
-  return divide_host(config, all, channel.rank());
+  HostShare share = divide_host(config, all, channel.rank());
+  if (!config.threads)
+    share.config.threads = default_threads(share.config.threads.value_or(1), config.device);
+  return share;
 }
 
 }  // namespace tierflow

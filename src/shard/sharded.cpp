@@ -19,6 +19,7 @@ Shards::Shards(std::shared_ptr<Core> started, Channel opened, const Sharding& ag
       values(*core, sharding, channel, wire, tensors, gatherer),
       meetings(*core, channel, gatherer, reducer, values) {
   std::swap(compute_tracer, core->compute_tracer);
+  core->may_sum_on_device = false;
   channel.count_stalls_in(core->context->monitor);
 }
 

@@ -110,7 +110,7 @@ void Tensors::make_room(std::span<const Demand> wholes) {
         }
       }
     }
-    if (wanted != before) core_.change_plan(wanted, make_plan(wanted, core_.budgets));
+    if (wanted != before) core_.change_plan(wanted, core_.plan_for(wanted, core_.budgets));
   });
 }
 

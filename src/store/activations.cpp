@@ -1,7 +1,6 @@
 #include "store/activations.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "base/rounding.h"
@@ -27,7 +26,7 @@ std::span<Byte> part_of(std::span<Byte> whole, std::size_t first_byte, std::size
 Activations::Activations(Context& context, const Budgets& budgets)
     : context_(context), queue_(context, Awaited::activations) {
   if (budgets.activation_bytes == 0) return;
-  part_bytes_ = std::clamp(std::bit_floor(budgets.activation_bytes / 256), kPageBytes, 4 * kMiB);
+  part_bytes_ = activation_part_bytes(budgets);
   const std::size_t all = budgets.activation_bytes / part_bytes_;
   const Pool transit{context.disk ? std::min(all / 4, kMostQueueSlots) : 0, part_bytes_};
   const Pool resident{all - transit.slots, part_bytes_};

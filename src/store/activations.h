@@ -16,10 +16,15 @@
 namespace tierflow {
 
 /// Keeps saved activations in pinned RAM and, once that is full, on disk. Reads them ahead, the
-/// newest first. Its pools outlast every plan. Belongs to the current caller, except for `drop`.
+/// newest first. Its host pools outlast every plan. Belongs to the current caller, except for
+/// `drop`.
 class Activations {
  public:
   Activations(Context& context, const Budgets& budgets);
+
+  /// Free and take the device's slots. The device must be idle.
+  void detach() { device_slots_ = {}; }
+  void attach(const Plan& plan) { device_slots_ = DeviceSlots(context_, plan.activation_pool); }
 
   /// Copies device memory out, in the order of `stream`. Nothing if it is too small to be worth
   /// that, or if there is no room.

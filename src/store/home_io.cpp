@@ -50,6 +50,21 @@ void HomeIo::store(const Home& home, std::size_t first_byte, std::span<const std
 }
 
 void HomeIo::copy(const Home& from, const Home& to) {
+  const bool goes_up = to.memory.on_device();
+  if (const Home& host = goes_up ? from : to;
+      host.memory.pinned() && host.memory_bytes() == host.size_bytes) {
+    Device& device = *context_.device;
+    settle(from, Access::read);
+    if (goes_up) {
+      device.upload(to.memory.bytes(), from.memory.bytes());
+      block_on(device, device.record(device.upload_stream()), Wait::host_refill_after_copy);
+    } else {
+      device.download(to.memory.bytes(), from.memory.bytes());
+      block_on(device, device.record(device.download_stream()), Wait::host_access_after_copy);
+    }
+    context_.ledger.moved(goes_up ? Route::upload : Route::download, from.field, from.size_bytes);
+    return;
+  }
   for (std::size_t done = 0; done < from.size_bytes; done += spare(0).size()) {
     const std::span<std::byte> part =
         spare(0).first(std::min(spare(0).size(), from.size_bytes - done));

@@ -19,6 +19,7 @@ class HomeIo {
 
   void load(const Home& home, std::size_t first_byte, std::span<std::byte> values);
   void store(const Home& home, std::size_t first_byte, std::span<const std::byte> values);
+  /// One of the two is on the device.
   void copy(const Home& from, const Home& to);
 
   /// Two pinned buffers of one fp32 chunk, which `load` and `store` leave alone.

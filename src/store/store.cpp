@@ -11,7 +11,7 @@ namespace tierflow {
 namespace {
 
 Block::Kind kind_of(Residence residence, Field field) {
-  if (residence == Residence::device) return Block::Kind::device;
+  if (lives_on_device(residence, field)) return Block::Kind::device;
   // Optimizer state never meets the device's copies, and pinning it would take seconds.
   return field == Field::weight || field == Field::gradient ? Block::Kind::pinned
                                                             : Block::Kind::host;
@@ -34,7 +34,7 @@ std::vector<Demand> Store::demands() const {
   demands.reserve(records_.size());
   for (const Record& record : records_) {
     demands.push_back(record.demand);
-    demands.back().may_live_on_device = record.residence == Residence::device;
+    demands.back().highest = std::max(record.residence, Residence::mirrored);
   }
   return demands;
 }
@@ -51,11 +51,7 @@ void Store::apply(std::span<const Demand> demands, const Plan& plan) {
   const std::vector<Move> moves = moves_for(demands, plan);
   find_disk_space(moves);
   for (const Move& move : moves) shrink(move);
-  for (const bool upward : {false, true}) {
-    for (const Move& move : moves) {
-      if ((move.kind == Block::Kind::device) == upward) change_tier(move);
-    }
-  }
+  change_tiers(moves, plan.device_budget_bytes);
   for (const Move& move : moves) grow(move);
 
   for (Record& record : records_) {
@@ -124,13 +120,34 @@ void Store::shrink(const Move& move) {
   }
 }
 
+void Store::change_tiers(std::span<const Move> moves, std::uint64_t device_bytes) {
+  std::vector<const Move*> ups;
+  std::vector<const Move*> downs;
+  for (const Move& move : moves) {
+    Home& home = *move.home;
+    const bool goes_up = move.kind == Block::Kind::device;
+    if (home.size_bytes == 0 || home.memory.on_device() == goes_up) continue;
+    if (home.blank) {
+      home.memory = {};
+    } else {
+      (goes_up ? ups : downs).push_back(&move);
+    }
+  }
+  // Each makes room for the other kind, so they take turns.
+  auto down = downs.begin();
+  for (const Move* up : ups) {
+    const std::uint64_t cost_bytes = device_cost(up->size_bytes, context_.device->granule_bytes());
+    while (down != downs.end() &&
+           context_.ledger.current_bytes[Tier::device] + cost_bytes > device_bytes) {
+      change_tier(**down++);
+    }
+    change_tier(*up);
+  }
+  while (down != downs.end()) change_tier(**down++);
+}
+
 void Store::change_tier(const Move& move) {
   Home& home = *move.home;
-  if (home.size_bytes == 0 || home.memory.on_device() == (move.kind == Block::Kind::device)) return;
-  if (home.blank) {
-    home.memory = {};
-    return;
-  }
   Home moved{home.tensor, home.field, home.size_bytes,
              Block(context_, move.kind, move.memory_bytes), home.disk_offset_bytes};
   io_.copy(home, moved);

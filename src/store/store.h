@@ -41,6 +41,7 @@ class Store {
   std::vector<Move> moves_for(std::span<const Demand> demands, const Plan& plan);
   void find_disk_space(std::span<const Move> moves);
   void shrink(const Move& move);
+  void change_tiers(std::span<const Move> moves, std::uint64_t device_bytes);
   void change_tier(const Move& move);
   void grow(const Move& move);
 

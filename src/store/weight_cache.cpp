@@ -47,7 +47,7 @@ void WeightCache::attach(const Plan& plan) {
   window_memory_ = Block(context_, kind, plan.window_bytes);
   loader_.attach(plan);
   for (Record& record : store_.records()) {
-    if (record.residence != Residence::mirrored) continue;
+    if (!has_mirror(record.residence)) continue;
     record.mirror = Block(context_, Block::Kind::device, record.demand.bytes(Field::weight));
   }
 

@@ -107,12 +107,12 @@ PerTier<std::uint64_t> allocated(std::span<const Demand> demands, const Budgets&
   for (std::size_t i = 0; i < demands.size(); ++i) {
     const Placement& placement = plan.placements[i];
     bytes[Tier::device] += demands[i].trained() ? kSummaryBytes : 0;
-    if (placement.residence == Residence::mirrored) {
+    if (has_mirror(placement.residence)) {
       bytes[Tier::device] += on_device(demands[i].bytes(Field::weight));
     }
     for (const Field field : kFields) {
       const std::size_t size = placement.memory_elements[field] * demands[i].element_bytes[field];
-      const bool is_up = placement.residence == Residence::device;
+      const bool is_up = lives_on_device(placement.residence, field);
       bytes[is_up ? Tier::device : Tier::host] +=
           is_up ? on_device(size) : round_up(size, kPageBytes);
     }
@@ -141,6 +141,7 @@ TEST(Plan, MoreMemoryNeverGivesMoreTrafficAndNoBudgetIsPassed) {
         budgets.device_bytes = 256 * kKiB + (2ULL << bits);
       }
       budgets.activation_bytes = seed % 4 == 0 ? 64 * kKiB : 0;
+      budgets.accumulates = seed % 2 == 1;
       if (least == UINT64_MAX && suggested_bytes(demands, budgets) != 0) continue;
       const Plan plan = make_plan(demands, budgets);
       const auto [link, disk] = traffic(demands, plan);
@@ -172,6 +173,24 @@ TEST(Plan, SpareDeviceMemoryKeepsWeightsAndThenWholeRecords) {
   EXPECT_EQ(count(fitting, Residence::device), 100);
   EXPECT_EQ(fitting.gradient_pool.bytes(), 0);
   EXPECT_EQ(count(make_plan(demands, with_device(whole_bytes - 1)), Residence::device), 99);
+}
+
+TEST(Plan, WithMicroBatchesGradientsComeBeforeState) {
+  const std::vector demands(100, trained_bf16(16 * kMiB));
+  Budgets budgets = with_device(8 * kGiB);
+  budgets.accumulates = true;
+  const Plan plan = make_plan(demands, budgets);
+  EXPECT_EQ(count(plan, Residence::device) + count(plan, Residence::summed), 100);
+  EXPECT_EQ(plan.placements.front().residence, Residence::device);
+  EXPECT_EQ(plan.placements.back().residence, Residence::summed);
+}
+
+TEST(Plan, APartOfAnActivationFillsItsSlot) {
+  Budgets budgets = with_device(40 * kGiB);
+  budgets.activation_bytes = 16 * kGiB;
+  const Pool pool = activation_device_pool(budgets);
+  EXPECT_EQ(pool.slot_bytes, activation_part_bytes(budgets));
+  EXPECT_EQ(pool.bytes(), 512 * kMiB);
 }
 
 TEST(Plan, StaysWithinAnyBudgetOrNamesOneThatWillDo) {

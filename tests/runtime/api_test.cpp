@@ -163,5 +163,11 @@ TEST(Lease, OutlivesItsRuntime) {
   EXPECT_TRUE(std::ranges::equal(lease[0], Bytes(16)));
 }
 
+TEST(Settings, TheUpdateLeavesACoreToLaunchKernels) {
+  EXPECT_EQ(default_threads(16, "sim"), 15);
+  EXPECT_EQ(default_threads(2, "sim"), 2);
+  EXPECT_EQ(default_threads(16, "cpu"), 16);
+}
+
 }  // namespace
 }  // namespace tierflow::testing

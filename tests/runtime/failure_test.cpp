@@ -1,3 +1,4 @@
+#include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -138,6 +139,29 @@ TEST(Failure, RefusedPinningCostsOneNoteAndNoBitsAndNoCopyHoldsTheMonitor) {
     EXPECT_TRUE(Workload(kWork).run(rig.runtime) == expected_state());
     EXPECT_EQ(rig.runtime.stats().notes.size(), 1);
   }
+}
+
+TEST(Failure, ACudaCardThatCannotBeUsedIsRefusedOrLeftWithTheReason) {
+  if (dlsym(RTLD_DEFAULT, "fake_gpu_kernels") == nullptr) GTEST_SKIP() << "needs the stand-in GPU";
+  // NOLINTBEGIN(concurrency-mt-unsafe): no runtime is alive meanwhile
+  for (const auto& [setting, value, cause] :
+       {std::array{"FAKE_GPU_DRIVER", "11080", "driver is too old"},
+        std::array{"FAKE_GPU_CAPABILITY", "70", "it is too old"}}) {
+    setenv(setting, value, 1);
+    expect_error<ConfigError>([] { const Runtime runtime(Config{.device = "cuda"}); }, {cause});
+    const Stats stats = Runtime(Config()).stats();
+    unsetenv(setting);
+    EXPECT_EQ(stats.device, "cpu");
+    ASSERT_EQ(stats.notes.size(), 1);
+    EXPECT_NE(stats.notes[0].find(cause), std::string::npos) << stats.notes[0];
+  }
+  setenv("FAKE_GPUS", "2", 1);
+  setenv("FAKE_GPU_TAKEN_BYTES", "1024GiB", 1);
+  expect_error<ConfigError>([] { const Runtime runtime(Config{.device = "cuda:1"}); },
+                            {"cuda:1 is full"});
+  unsetenv("FAKE_GPUS");
+  unsetenv("FAKE_GPU_TAKEN_BYTES");
+  // NOLINTEND(concurrency-mt-unsafe)
 }
 
 TEST(Failure, AForkedChildGetsAnErrorAndExits) {

@@ -131,18 +131,18 @@ TEST(Schedule, ASteadyStepNeitherAllocatesNorDrains) {
 }
 
 TEST(Schedule, ThreadsThatShareAStreamReleaseInOrder) {
-  Workload work = Workload::uniform(8, kChunk);
-  Config config = sim_config(work.least_device_bytes() + 8 * kChunk);
+  Workload work = Workload::uniform(16, kChunk);
+  Config config = sim_config(work.least_device_bytes() + 16 * kChunk);
   config.sim.max_delay_seconds = 0;
   Runtime runtime(config);
   work.set_up(runtime);
   const auto forward = [&] {
     for (RecordId use = 0; use < 400; ++use) {
-      const Lease lease = runtime.acquire(std::array{use % 8});
-      ASSERT_TRUE(std::ranges::equal(lease[0], make_values(DType::bf16, kChunk, use % 8)));
+      const Lease lease = runtime.acquire(std::array{use % 16});
+      ASSERT_TRUE(std::ranges::equal(lease[0], make_values(DType::bf16, kChunk, use % 16)));
     }
   };
-  std::vector<std::future<void>> threads(4);
+  std::vector<std::future<void>> threads(3);
   for (auto& thread : threads) thread = std::async(std::launch::async, forward);
   for (auto& thread : threads) EXPECT_NO_THROW(thread.get());
 }

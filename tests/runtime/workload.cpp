@@ -112,6 +112,7 @@ void Workload::set_up(Runtime& runtime) {
 }
 
 void Workload::use(Runtime& runtime, RecordId id) {
+  if (before_use) before_use(runtime);
   std::vector<Slice> slices{{id, 0, tensors[id].elements}};
   if (chance(4)) {
     slices[0].first_element = slices[0].elements / 4 * (random() % 4);
@@ -199,6 +200,7 @@ void Workload::train_step(Runtime& runtime) {
     seen = seen * 31 + std::bit_cast<std::uint64_t>(squares);
     for (const RecordId id : group.records) runtime.scale_gradient(id, 1 / std::sqrt(1 + squares));
   }
+  if (before_step) before_step(runtime);
   const Stream stream = any_stream();
   if (updates_apart) {
     for (const RecordId id : group.records) runtime.update(std::array{Group{hyper, {id}}}, stream);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <initializer_list>
 #include <optional>
 #include <random>
@@ -60,6 +61,8 @@ struct Workload {
   bool updates_apart = false;  ///< Each record has an `update` of its own.
   bool clip = true;
   int streams = 1;
+  std::function<void(Runtime&)> before_use;
+  std::function<void(Runtime&)> before_step;
   std::mt19937_64 random;
   std::uint64_t seen = 0;
 

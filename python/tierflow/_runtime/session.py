@@ -12,6 +12,7 @@ from tierflow import _core, _patching
 from tierflow._config.settings import Config, to_native
 from tierflow._runtime import gpu
 from tierflow._runtime.activations import Activations
+from tierflow._runtime.card import Card
 from tierflow._runtime.ranks import Ranks, SeveralRanks
 from tierflow._runtime.record import Record
 from tierflow._runtime.saving import Saving
@@ -58,6 +59,7 @@ class Session:
         self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
         self.saving: Saving | None = None
         self._notes_shown = 0
+        self.card = Card(self.runtime, native.device, config.device_memory is not None)
         if why_not is not None:
             self.note_once("device", f"training on the CPU, because {why_not}")
 
@@ -80,6 +82,7 @@ class Session:
     ) -> tuple[_core.Lease, list[torch.Tensor]]:
         """Takes each weight's first element and count. Gives their flat values on the device."""
         slices = [(record.id, first, count) for record, first, count in ranges]
+        self.card.before_lease(len(slices))
         lease = self.runtime.acquire(slices, self.stream())
         places = enumerate(ranges)
         return lease, [record.leased(lease.address(i), count) for i, (record, _, count) in places]
@@ -87,6 +90,7 @@ class Session:
     def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
         self.end_save(wait=False)
         native = [_core.Group(hyper, [one.id for one in records]) for hyper, records in groups]
+        self.card.report(_core.Moment.step)
         self.runtime.step(native, self.stream())
 
     def reserve(self, needs: Iterable[tuple[Record, int]]) -> None:
@@ -137,6 +141,7 @@ class Member:
         """Makes their records, which hold zeros. All or nothing."""
         self.session.make_room()
         ids = self.session.runtime.add([one.spec(self.config) for one in tensors])
+        self.session.card.added(len(ids))
         records = [
             Record(self, record_id, one.name, one.layout, one.gradient_dtype)
             for one, record_id in zip(tensors, ids, strict=True)
@@ -153,7 +158,10 @@ class Member:
         return list(self._parameters)
 
     def watch(self, model: Module) -> None:
-        """Offloads what the model saves for backward, if the settings ask for that."""
+        """Hooks the model's passes, for the budget and for activations, as the settings need."""
+        if self.session.card.follows:
+            for module in self.session.card.watch(model):
+                self.at_close(module, self.session.card.forget)
         if self.config.activation_memory:
             # Trainers often call the parts of a model, and never the whole.
             for module in (model, *model.children()):
