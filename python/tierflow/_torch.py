@@ -4,6 +4,7 @@ A new PyTorch may change any of them. The dispatcher's own operators, such as `a
 not here: they are what `__torch_dispatch__` is called with, and stand in the tables of `_tensor`.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -53,17 +54,59 @@ def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
+def tensor_hooks(tensor: Tensor) -> dict[Any, Any]:
+    """Nor can those of `register_hook`."""
+    return tensor._backward_hooks or {}
+
+
 # What a tensor does not say in public
+
+
+def is_held_by_cpp(tensor: Tensor, known: int = 0) -> bool:
+    """Whether a graph or a view refers to it, beside `known` references from C++."""
+    return bool(tensor._use_count() > 1 + known)
+
+
+def _names_of_gradient(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.grad)
+
+
+def _names_of_unheld_gradient() -> int:
+    """What the count includes differs among versions of Python and PyTorch."""
+    tensor = torch.zeros(1, device="cpu")
+    tensor.grad = torch.zeros_like(tensor)
+    return _names_of_gradient(tensor)
+
+
+_UNHELD = _names_of_unheld_gradient()
+
+
+def gradient_has_other_names(tensor: Tensor) -> bool:
+    """Whether Python code holds the object that is `tensor.grad`. The caller must not."""
+    return _names_of_gradient(tensor) > _UNHELD
+
+
+def gradient_is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor lies in the gradient's storage, or has it as its gradient too."""
+    gradient = tensor.grad
+    assert gradient is not None
+    return is_held_by_cpp(gradient, known=1) or (
+        gradient.layout == torch.strided and storage_users(gradient.untyped_storage()) > 1
+    )
+
+
+def writable_alias(tensor: Tensor) -> Tensor:
+    """A plain tensor over the same memory, which keeps no other alive and can be written."""
+    with torch.inference_mode(False), _C.DisableTorchFunctionSubclass():
+        if not tensor.is_inference():
+            return tensor.detach()
+        place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors lie in the storage. Python's reference counts miss those held by C++."""
     return int(_C._storage_Use_Count(storage._cdata)) - 1
-
-
-def is_view(tensor: Tensor) -> bool:
-    """Whether autograd knows it as a view, which its strides do not tell."""
-    return tensor._is_view()
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:
@@ -127,6 +170,16 @@ def saved_tensors_are_unclaimed() -> bool:
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """`named_parameters` skips a parameter's second name, and is slow for one module."""
     return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """`named_buffers` skips those that are None for now."""
+    return module._buffers
+
+
+def ignored_by_data_parallel(model: torch.nn.Module) -> set[str]:
+    """The one way for a model to tell DistributedDataParallel that a buffer is each rank's own."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

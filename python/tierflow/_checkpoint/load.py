@@ -52,7 +52,7 @@ def load(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer | 
         for record in (*weights.streamed, *weights.copied):
             record.before_weight_changes()
         session.make_room()
-        with weights.others_on_trial():
+        with weights.others_on_trial(), session.leases.alone():
             session.runtime.load(stored.checkpoint, records)
         weights.finish()
         if state:

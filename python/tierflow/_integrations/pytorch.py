@@ -11,6 +11,7 @@ from tierflow import _torch
 from tierflow._core import UsageError
 from tierflow._offload.members import members_of
 from tierflow._optim.optimizers import Offloaded
+from tierflow._params.parameters import member_of
 from tierflow._patching import Undo
 from tierflow._tensor.handle import Handle
 
@@ -30,6 +31,13 @@ def watch_stock_optimizers() -> Undo:
 def _warn_once(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if isinstance(optimizer, Offloaded) or optimizer in _warned:
         return
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        members = (member_of(p) for group in optimizer.param_groups for p in group["params"])
+        if any(member and member.session.ranks.size > 1 for member in members):
+            raise UsageError(
+                "on several ranks tierflow makes gradients dense to average them, which SparseAdam "
+                "refuses; use tierflow.Adam"
+            )
     if any(isinstance(p, Handle) for group in optimizer.param_groups for p in group["params"]):
         _warned.add(optimizer)
         warnings.warn(

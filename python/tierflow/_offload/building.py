@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,8 +17,13 @@ from tierflow._core import UsageError
 from tierflow._offload.members import join, settle
 from tierflow._offload.ranks import attach, check_alike
 from tierflow._params.adopt import adopt
-from tierflow._params.candidates import Candidate, excluded_in, find_candidates, is_plain
-from tierflow._params.foreign import quantised_in
+from tierflow._params.candidates import (
+    Candidate,
+    compute_types,
+    excluded_in,
+    find_candidates,
+    is_plain,
+)
 from tierflow._params.parameters import EXCLUDED, member_of, record_of
 from tierflow._patching import during
 from tierflow._runtime.record import DTYPES, Record
@@ -57,7 +63,8 @@ class Builder:
 
     def __init__(self, member: Member) -> None:
         self.member = member
-        self.modules = WeakIdKeyDictionary()
+        # By id, since a module that is half built may raise when it is asked for any attribute.
+        self.modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._waiting = WeakIdKeyDictionary()  # Parameters, with their names.
         self._arrived_bytes = 0
         self._thread = threading.get_ident()
@@ -87,7 +94,7 @@ class Builder:
     def roots(self) -> list[Module]:
         """The modules that got parameters or children, and are not inside another such."""
         gc.collect()  # A model that was dropped may linger in a cycle.
-        modules = list(self.modules)
+        modules = list(self.modules.values())
         inner = {id(one) for module in modules for one in module.modules() if one is not module}
         return [module for module in modules if id(module) not in inner]
 
@@ -104,6 +111,7 @@ class Builder:
                 attach(member, model)
                 _patching.adapt(model)
                 model.to(member.session.device)
+            member.session.aliases.settle()
         for record in filter(None, map(record_of, member.parameters())):
             record.changed = False
         member.session.make_room()
@@ -113,12 +121,12 @@ class Builder:
 
     def _on_module(self, module: Module, _name: str, _child: Module | None) -> None:
         if threading.get_ident() == self._thread:
-            self.modules[module] = None
+            self.modules[id(module)] = module
 
     def _on_parameter(self, module: Module, name: str, parameter: torch.Tensor | None) -> None:
         if parameter is None or threading.get_ident() != self._thread:
             return
-        self.modules[module] = None
+        self.modules[id(module)] = module
         if not is_plain(parameter) or parameter.is_meta or member_of(parameter) is not None:
             return
         if parameter.dtype not in DTYPES or parameter.numel() == 0:
@@ -151,15 +159,14 @@ class Builder:
 
     def _to_convert(self, model: Module, excluded: set[int]) -> list[Candidate]:
         candidates: dict[Record, Candidate] = {}
-        quantised = quantised_in(model)
+        type_of = compute_types(model, self.member.config, excluded)
         for name, parameter in model.named_parameters():
             record = record_of(parameter)
             if record is None or record.member is not self.member or parameter in EXCLUDED:
                 continue
             record.name = name
-            dtype = parameter.dtype if id(parameter) in quantised else None
             candidate = candidates.setdefault(
-                record, Candidate.of(name, parameter, self.member.config, dtype)
+                record, Candidate.of(name, parameter, self.member.config, type_of(parameter))
             )
             if candidate.values is not parameter:
                 candidate.parameters.append(parameter)

@@ -12,6 +12,7 @@ from tierflow._offload.originals import out_of_the_way
 from tierflow._offload.ranks import attach, check_alike
 from tierflow._params.adopt import adopt
 from tierflow._params.candidates import excluded_in, find_candidates
+from tierflow._params.gradients import forget_gradient
 from tierflow._params.parameters import make_plain, member_of
 from tierflow._runtime.session import Member
 from tierflow._stats import Stats
@@ -104,19 +105,21 @@ def _unwrap(member: Member, model: torch.nn.Module) -> None:
     # All reads come first, so that running out of memory leaves the model offloaded.
     values = {
         source: source.read(0, source.elements, member.origin)
-        if source.real is None
-        else source.real.to(member.origin)
+        if (flat := source.in_memory()) is None
+        else flat.to(member.origin)
         for source in dict.fromkeys(source_of(one) for one in parameters if isinstance(one, Handle))
     }
     for source in values:
         source.record.detach_snapshots()
     for one in parameters:
         real = view_of(one, values[source_of(one)]) if isinstance(one, Handle) else one
+        forget_gradient(one)
         make_plain(one, real.detach(), one.dtype)
     for source, flat in values.items():
         # A state_dict taken earlier goes on following the weights.
         if flat.device == source.device:
-            source.real, source.field = flat, None
+            source.real = flat
+            source.detach()
             source.record.retire(Field.gradient)
     member.session.runtime.synchronize()  # Other ranks may still be reading.
     member.close()

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tierflow._core import UsageError
 from tierflow._offload.members import members_of
+from tierflow._params.buffers import watch_buffers
 from tierflow._params.parameters import record_of
 from tierflow._runtime.session import Member, Session
 from tierflow._tensor.handle import Handle
@@ -60,6 +61,7 @@ def attach(member: Member, model: Module) -> None:
             )
         if tensor.layout == torch.strided and not tensor.is_meta:
             session.ranks.broadcast(tensor)
+    watch_buffers(member, model)
     if model not in _sessions:
         _sessions[model] = weakref.ref(session)
         hook = model.register_forward_hook(_end_forward)

@@ -13,8 +13,9 @@ from tierflow import _torch
 from tierflow._core import Hyperparameters, Rule, UsageError
 from tierflow._optim import state as _state
 from tierflow._params.adopt import record_excluded
+from tierflow._params.gradients import claim, store_gradient
 from tierflow._params.materialize import pull, push
-from tierflow._params.parameters import EXCLUDED, claim, record_of, store_gradient
+from tierflow._params.parameters import EXCLUDED, record_of
 from tierflow._runtime.record import Record
 from tierflow._runtime.session import Session
 
@@ -111,14 +112,15 @@ class Offloaded(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._step()
+            self._reserve(self.param_groups, lambda parameter: parameter.grad is not None)
+            for groups in _rounds(self.param_groups):
+                self._step(groups)
         return loss
 
-    def _step(self) -> None:
-        self._reserve(self.param_groups, lambda parameter: parameter.grad is not None)
+    def _step(self, param_groups: list[Group]) -> None:
         work: dict[Session, list[tuple[Hyperparameters, list[Record]]]] = defaultdict(list)
         stepped: dict[Session, list[tuple[torch.Tensor, Record]]] = defaultdict(list)
-        for group in self.param_groups:
+        for group in param_groups:
             hyper = self._hyperparameters(group)
             updated = defaultdict(list)
             for parameter, record in self._records(group["params"]):
@@ -140,6 +142,13 @@ class Offloaded(torch.optim.Optimizer):
                 _torch.add_to_each([self.state[p]["step"] for p in parameters], 1)
             for parameter, record in stepped[session]:
                 pull(parameter, record)
+            if session.aliases.on_any_rank and (name := session.aliases.settle()):
+                session.note_once(
+                    "aliases",
+                    f"{name} shares its memory with another tensor, such as a view or a state_dict "
+                    "from before offload, so it stays outside the budgets and step() waits for its "
+                    "update; drop that tensor or clone() it",
+                )
             if self._loaded:
                 session.show_notes()
         self._loaded = False
@@ -216,6 +225,24 @@ class Offloaded(torch.optim.Optimizer):
             if entry:
                 self.state[parameter] = entry
         self._loaded = True
+
+
+def _rounds(groups: list[Group]) -> Iterator[list[Group]]:
+    """As in torch.optim, a parameter that a group lists twice is updated twice."""
+    while any(len(set(map(id, group["params"]))) < len(group["params"]) for group in groups):
+        now, later = [], []
+        for group in groups:
+            first: dict[int, torch.Tensor] = {}
+            again = []
+            for parameter in group["params"]:
+                if id(parameter) in first:
+                    again.append(parameter)
+                first[id(parameter)] = parameter
+            now.append({**group, "params": list(first.values())})
+            later.append({**group, "params": again})
+        yield now
+        groups = later
+    yield groups
 
 
 class AdamW(Offloaded, torch.optim.AdamW):

@@ -1,4 +1,4 @@
-"""`tensor.data = values`. Other views keep the old values, as they do in PyTorch."""
+"""`tensor.data = values`. As in PyTorch, the two share memory, and older views keep theirs."""
 
 import torch
 
@@ -8,7 +8,15 @@ from tierflow._params.candidates import Candidate
 from tierflow._params.materialize import expose
 from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.sources import CPU, FieldSource
-from tierflow._tensor.handle import Handle, is_dense, is_field, rebind, source_of, whole_field
+from tierflow._tensor.handle import (
+    Handle,
+    is_dense,
+    is_field,
+    rebind,
+    source_of,
+    view_of,
+    whole_field,
+)
 
 
 def replace_values(handle: Handle, values: torch.Tensor) -> None:
@@ -19,13 +27,9 @@ def replace_values(handle: Handle, values: torch.Tensor) -> None:
         return
     if field is Field.weight and record.is_shared:
         raise UsageError(f"{record.name} shares its memory with another parameter; use copy_")
-    if isinstance(values, Handle) and source_of(values).field is Field.weight:
-        other = source_of(values).record
-        if field is Field.weight and other is not record:
-            raise UsageError(
-                f"{record.name} cannot share the memory of {other.name}; tie them as one "
-                "Parameter, or assign a clone()"
-            )
+    record.session.aliases.release_latest()
+    memory = _memory_of(values)
+    _check_unclaimed(handle, values, memory)
     old, new = ((tuple(t.shape), t.dtype, t.device) for t in (handle, values))
     is_parameter = isinstance(handle, torch.nn.Parameter)
     can_move = field is Field.weight and is_parameter and _can_change(handle, values)
@@ -34,17 +38,55 @@ def replace_values(handle: Handle, values: torch.Tensor) -> None:
     if old == new and not (is_view or wants_new_layout):
         assert field is not None
         _replace_field(handle, field, values)
+        _tie(handle, memory)
+        if field is Field.weight and record.materialized:
+            expose(handle)
     elif can_move:
         candidate = Candidate.of(record.name, handle, record.member.config, values.dtype, values)
         with torch.inference_mode(False), torch.no_grad():
             adopt(record.member, [candidate])
         source_of(handle).record.changed = True
+        _tie(handle, memory)
     else:
         raise UsageError(
             f"{record.name} is offloaded as {old}, and cannot become {new} or other memory; only "
             "a parameter without a gradient can change its shape or its 16- or 32-bit type. Make "
             "this change before tierflow.offload, or after tierflow.unwrap"
         )
+
+
+def _memory_of(values: torch.Tensor) -> torch.Tensor | None:
+    """The real tensor that a later write to `values` would change."""
+    if not isinstance(values, Handle):
+        return values if values.layout == torch.strided else None
+    source = source_of(values)
+    if source.field is not None:
+        return None
+    source.make_writable()
+    real = source.in_memory()
+    assert real is not None
+    return view_of(values, real)
+
+
+def _check_unclaimed(handle: Handle, values: torch.Tensor, memory: torch.Tensor | None) -> None:
+    own, other = source_of(handle), None
+    if memory is not None and is_dense(memory):
+        other = own.record.session.aliases.holder_of(memory)
+    elif isinstance(values, Handle) and isinstance(source := source_of(values), FieldSource):
+        other = source if source.field is not None else None
+    if other is not None and other is not own and Field.weight in (own.field, other.field):
+        raise UsageError(
+            f"{own.record.name} cannot share memory with an offloaded tensor of "
+            f"{other.record.name}; tie them as one Parameter, or assign a clone()"
+        )
+
+
+def _tie(handle: Handle, memory: torch.Tensor | None) -> None:
+    source = source_of(handle)
+    if memory is not None and source.field in (Field.weight, Field.gradient):
+        assert isinstance(source, FieldSource)
+        source.record.session.aliases.tie(source, memory)
+        source.record.gradient_was_assigned |= source.field is Field.gradient
 
 
 def _can_change(parameter: Handle, values: torch.Tensor) -> bool:
@@ -70,8 +112,6 @@ def _replace_field(handle: Handle, field: Field, values: torch.Tensor) -> None:
     source.write(0, arranged)
     if field is Field.weight:
         _put_remainder_back(record, values)
-        if record.materialized:
-            expose(handle)
 
 
 def _keep_remainder(record: Record) -> None:

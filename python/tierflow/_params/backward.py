@@ -4,13 +4,16 @@ Inside one, other ranks' gradients arrive for any parameter, also one that this 
 """
 
 import weakref
+from threading import get_ident
 
 import torch
 
 from tierflow import _core, _torch
-from tierflow._core import Field
+from tierflow._core import Field, UsageError
 from tierflow._params.adopt import record_excluded
-from tierflow._params.parameters import claim, record_of, take_averaged_gradient
+from tierflow._params.buffers import agree_on_buffers
+from tierflow._params.gradients import claim, has_own_buffer, take_averaged_gradient
+from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
 from tierflow._runtime.session import Session
 from tierflow._tensor.handle import Handle, field_handle, is_field
@@ -33,12 +36,18 @@ class Passes:
             current.watch(task)
             with torch.no_grad():
                 current.start()
+        elif current.thread != get_ident():
+            raise UsageError(
+                "on several ranks, backward passes cannot run at once in several threads, since "
+                "the ranks would not agree on their order; run one after the other"
+            )
         current.watch(task)
 
 
 class _Pass:
     def __init__(self, session: Session) -> None:
         self.ended = False
+        self.thread = get_ident()
         self._session = session
         self._tasks: set[int] = set()
         self._trained: dict[Record, torch.Tensor] = {}
@@ -60,7 +69,10 @@ class _Pass:
         session.reserve((record, _core.GRADIENT_ONLY) for record in self._trained)
         # Setting `grad` to None gives no notice.
         for record, parameter in self._trained.items():
-            if not is_field(parameter.grad, record, Field.gradient):
+            record.gradient_was_seen = is_field(
+                parameter.grad, record, Field.gradient
+            ) and not has_own_buffer(parameter, record)
+            if not record.gradient_was_seen:
                 record.start_gradient()
         for record, parameter in self._trained.items():
             take_averaged_gradient(parameter, record)
@@ -84,13 +96,23 @@ class _Pass:
         trained, self._trained = self._trained, {}
         ranks = self._session.ranks
         for parameter, record in ranks.end_backward(trained):
-            if parameter.grad is None:
+            # One that this rank has had, and has no more, was cleared by a hook.
+            if parameter.grad is None and not record.gradient_was_seen:
                 claim(parameter, record)
                 parameter.grad = field_handle(record, Field.gradient)
 
-        # Excluded parameters keep real gradients, which take a second round.
-        real = {record: one for record, one in trained.items() if not isinstance(one, Handle)}
-        if not real or ranks.deferring:
+        if ranks.deferring:
+            return
+        agree_on_buffers(self._session)
+
+        # Excluded parameters and the user's buffers keep real gradients, which take a second round.
+        real = {
+            record: one
+            for record, one in trained.items()
+            if not isinstance(one, Handle)
+            or (has_own_buffer(one, record) and not record.gradient_was_seen)
+        }
+        if not real:
             return
         for record, parameter in real.items():
             if parameter.grad is not None:

@@ -1,18 +1,19 @@
 """Finds the parameters that a session should take over, and refuses those that it cannot."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import torch
 
 from tierflow import _core
 from tierflow._config.settings import Config
 from tierflow._core import ConfigError, UsageError
-from tierflow._params.foreign import quantised_in, refuse_managed
+from tierflow._params.foreign import needing_fp32_in, quantised_in, refuse_managed
 from tierflow._params.parameters import member_of
 from tierflow._runtime.record import DTYPES
-from tierflow._tensor.handle import Handle, is_dense
+from tierflow._tensor.handle import Handle, extent, is_dense
 
 
 @dataclass
@@ -83,15 +84,29 @@ def excluded_in(models: Sequence[torch.nn.Module], config: Config, strict: bool)
     return excluded
 
 
+def compute_types(
+    model: torch.nn.Module, config: Config, excluded: set[int]
+) -> Callable[[torch.Tensor], torch.dtype]:
+    """Gives each parameter's type once it is offloaded."""
+    wide = needing_fp32_in(model, config.dtype)
+
+    def type_of(parameter: torch.Tensor) -> torch.dtype:
+        if id(parameter) in excluded:
+            return parameter.dtype
+        return torch.float32 if id(parameter) in wide else config.dtype or parameter.dtype
+
+    return type_of
+
+
 def find_candidates(model: torch.nn.Module, config: Config, excluded: set[int]) -> list[Candidate]:
     """Raises for any parameter that cannot be offloaded correctly, and changes nothing."""
     refuse_managed(model)
     candidates: dict[object, Candidate] = {}
-    quantised = quantised_in(model)
+    type_of = compute_types(model, config, excluded)
     for name, parameter in model.named_parameters():
         if member_of(parameter) is not None:
             continue
-        if problem := _problem(parameter, config):
+        if problem := _problem(parameter, type_of(parameter)):
             if id(parameter) in excluded and not parameter.is_meta:
                 continue
             raise UsageError(f"cannot offload {name}: it {problem}")
@@ -102,14 +117,13 @@ def find_candidates(model: torch.nn.Module, config: Config, excluded: set[int]) 
         if key in candidates:
             candidates[key].parameters.append(parameter)
         else:
-            dtype = parameter.dtype if id(parameter) in quantised else None
-            candidates[key] = Candidate.of(name, parameter, config, dtype)
+            candidates[key] = Candidate.of(name, parameter, config, type_of(parameter))
         candidates[key].excluded |= id(parameter) in excluded
     _check_overlaps([(one.name, one.values) for one in candidates.values()], model.named_buffers())
     return list(candidates.values())
 
 
-def _problem(parameter: torch.Tensor, config: Config) -> str | None:
+def _problem(parameter: torch.Tensor, dtype: torch.dtype) -> str | None:
     if torch.nn.parameter.is_lazy(parameter):
         return "is not initialised; run one forward pass first"
     if isinstance(parameter, Handle):
@@ -120,7 +134,7 @@ def _problem(parameter: torch.Tensor, config: Config) -> str | None:
         return None
     if not is_plain(parameter):
         return f"is a {type(parameter).__name__} of layout {parameter.layout}, not a plain one"
-    if parameter.dtype == torch.float64 and config.dtype is None:
+    if dtype == torch.float64:
         return 'is float64; pass dtype="fp32" to convert it'
     return None
 
@@ -137,16 +151,41 @@ def _check_overlaps(
                 and tensor.layout == torch.strided
                 and tensor.numel() > 0
                 and not tensor.is_meta
-                and is_dense(tensor)
             ):
+                low, high = extent(tensor, tensor.dtype)
                 first = tensor.data_ptr()
-                spans.append((first, first + tensor.nbytes, name, is_parameter))
-    reach = {True: (0, ""), False: (0, "")}
-    for first, end, name, is_parameter in sorted(spans):
-        for other_is_parameter, (other_end, other) in reach.items():
-            if first < other_end and (is_parameter or other_is_parameter):
+                end = first + (high - low) * tensor.itemsize
+                spans.append(_Span(first, end, name, is_parameter, tensor))
+    reaching: list[_Span] = []
+    for span in sorted(spans, key=lambda one: one.first):
+        reaching = [other for other in reaching if other.end > span.first]
+        for other in reaching:
+            if (span.is_parameter or other.is_parameter) and _overlap(other, span):
                 raise UsageError(
-                    f"cannot offload {other} and {name}: they overlap in memory; give one of them "
-                    "its own with clone(), or tie them as one Parameter"
+                    f"cannot offload {other.name} and {span.name}: they overlap in memory; give "
+                    "one of them its own with clone(), or tie them as one Parameter"
                 )
-        reach[is_parameter] = max(reach[is_parameter], (end, name))
+        reaching.append(span)
+
+
+class _Span(NamedTuple):
+    first: int
+    end: int
+    name: str
+    is_parameter: bool
+    tensor: torch.Tensor
+
+
+def _overlap(low: _Span, high: _Span) -> bool:
+    """The ranges of addresses do, but strided tensors may lie in each other's gaps."""
+    if is_dense(low.tensor) and is_dense(high.tensor):
+        return True
+    marks = torch.zeros(max(low.end, high.end) - low.first, dtype=torch.bool, device="cpu")
+
+    def bytes_of(span: _Span) -> torch.Tensor:
+        each = span.tensor.itemsize
+        stride = [step * each for step in span.tensor.stride()]
+        return marks.as_strided((*span.tensor.shape, each), (*stride, 1), span.first - low.first)
+
+    bytes_of(low).fill_(True)
+    return bool(bytes_of(high).any())

@@ -1,5 +1,7 @@
 """Recognises parameters that another library has a claim on, without importing it."""
 
+import re
+
 import torch
 
 from tierflow import _torch
@@ -23,9 +25,31 @@ def quantised_in(model: torch.nn.Module) -> set[int]:
     return {
         id(parameter)
         for module in model.modules()
-        if _is_quantised(module)
+        if is_quantised(module)
         for parameter in module.parameters(recurse=False)
     }
+
+
+def needing_fp32_in(model: torch.nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """The ids of the parameters that transformers or diffusers keeps in fp32 under `dtype`."""
+    found: set[int] = set()
+    if dtype not in (torch.bfloat16, torch.float16):
+        return found
+    for module in model.modules():
+        patterns = []
+        if _is_from(module, "transformers.modeling_utils"):
+            names = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
+            if dtype == torch.float16:
+                names += getattr(module, "_keep_in_fp32_modules", None) or ()
+            patterns = [name.replace("*", ".*") for name in names]
+        elif _is_from(module, "diffusers.models.modeling_utils"):
+            names = getattr(module, "_keep_in_fp32_modules", None) or []
+            patterns = [rf"(^|\.){re.escape(name)}(\.|$)" for name in names]
+        if patterns:
+            matches = re.compile("|".join(patterns)).search
+            named = module.named_parameters(remove_duplicate=False)
+            found.update(id(parameter) for name, parameter in named if matches(name))
+    return found
 
 
 def packed_in(model: torch.nn.Module) -> set[str]:
@@ -52,7 +76,7 @@ def _manager_of(module: torch.nn.Module) -> str | None:
     return "FSDP" if is_fsdp else None
 
 
-def _is_quantised(module: torch.nn.Module) -> bool:
+def is_quantised(module: torch.nn.Module) -> bool:
     buffers = (one for name, one in module.named_buffers(recurse=False) if "weight" in name)
     return any(
         _is_from(one, *_QUANTISERS) or (_is_narrow(one.dtype) and one.dim() > 1)

@@ -36,9 +36,10 @@ def materialize(module: torch.nn.Module) -> Iterator[None]:
 def expose(parameter: Handle) -> None:
     source = source_of(parameter)
     with torch.inference_mode(False), torch.no_grad():
-        if source.real is None:
+        if source.in_memory() is None:
             source.record.detach_snapshots()
             source.real = source.read(0, source.elements, source.device)
+        assert source.real is not None
         _data.__set__(parameter, view_of(parameter, source.real))
 
 
@@ -48,32 +49,32 @@ def _leave(parameter: Handle, record: Record) -> None:
         return
     with torch.inference_mode(False), torch.no_grad():
         if not record.materialized:
+            source = source_of(parameter)
+            source.wrote()
             if not record.member.closed:
                 push(parameter, record)
-            source_of(parameter).real = None
+            if source.shared is None:
+                source.real = None
         _data.__set__(parameter, field_handle(record, Field.weight))
 
 
-def real_values(parameter: torch.Tensor) -> torch.Tensor | None:
-    if not isinstance(parameter, Handle):
-        return parameter.detach()
-    flat = source_of(parameter).real
-    return None if flat is None else view_of(parameter, flat)
-
-
 def push(parameter: torch.Tensor, record: Record) -> None:
-    """Brings the record up to date. A raw pointer leaves no trace, so only the bits can tell."""
-    if (values := real_values(parameter)) is None:
-        return
-    weight = FieldSource(record, Field.weight)
-    flat = record.arrange(values, record.dtype, CPU).as_strided((weight.elements,), (1,))
-    stored = weight.read(0, weight.elements, CPU)
-    if not torch.equal(flat.view(torch.int16), stored.view(torch.int16)):
-        weight.write(0, flat)
+    """Brings the record up to date with the parameter's real values, if it has any."""
+    if not isinstance(parameter, Handle):
+        values = record.arrange(parameter.detach(), record.dtype, CPU)
+        flat = values.as_strided((values.numel(),), (1,))
+        FieldSource(record, Field.weight).write_if_changed(flat)
+    elif (source := source_of(parameter)).real is not None and source.in_memory() is not None:
+        assert isinstance(source, FieldSource)
+        source.push()
 
 
 def pull(parameter: torch.Tensor, record: Record) -> None:
     """Waits for the record's update, and brings the real values up to date."""
-    if (values := real_values(parameter)) is not None:
+    if not isinstance(parameter, Handle):
         weight = FieldSource(record, Field.weight)
-        values.copy_(weight.read(0, weight.elements, CPU).as_strided(record.shape, record.stride))
+        values = weight.read(0, weight.elements, CPU)
+        parameter.detach().copy_(values.as_strided(record.shape, record.stride))
+    elif (source := source_of(parameter)).real is not None:
+        assert isinstance(source, FieldSource)
+        source.pull()

@@ -1,6 +1,8 @@
 """A tensor's place in a runtime."""
 
+import threading
 import weakref
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,11 +42,16 @@ class Record:
         self.gradient_dtype = gradient_dtype
         self.reserved = _core.GRADIENT_ONLY - 1  # The most moments asked for.
         self.is_shared = False  # Whether several parameters lie over it.
+        self.is_table = False  # Whether an embedding has looked rows up in it.
         self.changed = False  # Whether the weight may differ from what the model came with.
         self.trained_as: weakref.ref[torch.Tensor] | None = None
         self.optimizer: object = None  # The token of the one whose moments these are.
         self.snapshots: weakref.WeakSet[Source] = weakref.WeakSet()  # Lazy copies of the weight.
         self.materialized = 0  # The `materialize` blocks that it is in.
+        self.gradient_lock = threading.Lock()
+        self.arriving: set[int] = set()  # The threads that autograd is adding a gradient for.
+        self.gradient_was_assigned = False  # Whether `grad` is a tensor that the user has set.
+        self.gradient_was_seen = False  # On several ranks: whether it has been `grad` in this pass.
         self._sources: dict[Field | None, weakref.ref[Source]] = {}
         self._leased: tuple[tuple[int, int], torch.Tensor] | None = None
 
@@ -78,9 +85,14 @@ class Record:
 
     def detach_snapshots(self) -> None:
         if self.snapshots:
-            for source in list(self.snapshots):
-                source.detach()
-            self.snapshots.clear()
+            with suppress(KeyError):  # Other threads may add or take some meanwhile.
+                while True:
+                    source = self.snapshots.pop()
+                    try:
+                        source.detach()
+                    except BaseException:
+                        self.snapshots.add(source)
+                        raise
 
     def leased(self, address: int, elements: int) -> torch.Tensor:
         """The flat values at the address that a lease gave."""
@@ -109,7 +121,8 @@ class Record:
         """Sets the whole weight and, `as_master`, its remainder."""
         arranged = self.arrange(values, torch.float32 if as_master else self.dtype, CPU)
         if as_master:
-            self._runtime.write_master(self.id, buffer(arranged))
+            with self.session.leases.alone():
+                self._runtime.write_master(self.id, buffer(arranged))
         else:
             self.write(Field.weight, 0, arranged)
 
@@ -117,7 +130,8 @@ class Record:
         self._runtime.read(self.id, field, first, buffer(values))
 
     def write(self, field: Field, first: int, values: torch.Tensor) -> None:
-        self._runtime.write(self.id, field, first, buffer(values))
+        with self.session.leases.alone():
+            self._runtime.write(self.id, field, first, buffer(values))
 
     def clear(self, field: Field) -> None:
         self._runtime.clear(self.id, field)
@@ -136,7 +150,8 @@ class Record:
         return self._runtime.remainder_checksum(self.id)
 
     def restore_remainder(self, values: torch.Tensor, checksum: int) -> None:
-        self._runtime.restore_remainder(self.id, buffer(values), checksum)
+        with self.session.leases.alone():
+            self._runtime.restore_remainder(self.id, buffer(values), checksum)
 
     def set_step_count(self, count: int) -> None:
         self._runtime.set_step_count(self.id, count)

@@ -12,7 +12,9 @@ from tierflow import _core, _patching
 from tierflow._config.settings import Config, to_native
 from tierflow._runtime import gpu
 from tierflow._runtime.activations import Activations
+from tierflow._runtime.aliases import Aliases
 from tierflow._runtime.card import Card
+from tierflow._runtime.leases import Lease, Leases
 from tierflow._runtime.ranks import Ranks, SeveralRanks
 from tierflow._runtime.record import Record
 from tierflow._runtime.saving import Saving
@@ -52,6 +54,9 @@ class Session:
         else:
             self.ranks = SeveralRanks(native, Transport(group, self.gpu), config.stage or 3)
         self.runtime = self.ranks.runtime
+        self.leases = Leases(self.runtime)
+        self.aliases = Aliases(self.ranks)
+        self.has_buffers = False  # Whether any member has had buffers to keep alike on the ranks.
         # In the order in which they joined, which is the same on all ranks.
         self.members: weakref.WeakKeyDictionary[Member, None] = weakref.WeakKeyDictionary()
         self.activations = Activations(self.runtime, self.device)
@@ -70,28 +75,33 @@ class Session:
         return [parameter for member in self.members for parameter in member.parameters()]
 
     def make_room(self) -> None:
-        if unused := self.unused[:]:
-            self.runtime.remove(unused)
-            del self.unused[: len(unused)]
+        if self.unused:
+            with self.leases.alone():
+                if unused := self.unused[:]:
+                    self.runtime.remove(unused)
+                    del self.unused[: len(unused)]
         # PyTorch keeps the device memory that it has freed, where the runtime cannot get it.
         if self.gpu >= 0:
             torch.cuda.empty_cache()
 
-    def lease(
-        self, ranges: Sequence[tuple[Record, int, int]]
-    ) -> tuple[_core.Lease, list[torch.Tensor]]:
+    def lease(self, ranges: Sequence[tuple[Record, int, int]]) -> tuple[Lease, list[torch.Tensor]]:
         """Takes each weight's first element and count. Gives their flat values on the device."""
         slices = [(record.id, first, count) for record, first, count in ranges]
         self.card.before_lease(len(slices))
-        lease = self.runtime.acquire(slices, self.stream())
-        places = enumerate(ranges)
-        return lease, [record.leased(lease.address(i), count) for i, (record, _, count) in places]
+        lease = self.leases.take(slices, self.stream())
+        try:
+            address, places = lease.native.address, enumerate(ranges)
+            return lease, [record.leased(address(i), count) for i, (record, _, count) in places]
+        except BaseException:
+            lease.release()
+            raise
 
     def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
         self.end_save(wait=False)
         native = [_core.Group(hyper, [one.id for one in records]) for hyper, records in groups]
-        self.card.report(_core.Moment.step)
-        self.runtime.step(native, self.stream())
+        with self.leases.alone():
+            self.card.report(_core.Moment.step)
+            self.runtime.step(native, self.stream())
 
     def reserve(self, needs: Iterable[tuple[Record, int]]) -> None:
         """Takes each record with its number of moments."""
@@ -99,7 +109,8 @@ class Session:
         if not lacking:
             return
         self.make_room()
-        self.runtime.reserve([_core.Reservation(record.id, moments) for record, moments in lacking])
+        with self.leases.alone():
+            self.runtime.reserve([_core.Reservation(one.id, moments) for one, moments in lacking])
         for record, moments in lacking:
             record.reserved = max(record.reserved, moments)
         self.show_notes()
@@ -130,6 +141,8 @@ class Member:
         self.config = config
         self.origin = origin
         self.closed = False
+        # By id, the modules whose buffers are kept alike on the ranks, with those buffers' names.
+        self.buffers: dict[int, tuple[weakref.ref[Module], list[str]]] = {}
         self._parameters = torch.utils.weak.WeakIdKeyDictionary()
         self._releases: list[weakref.finalize[[int], Record]] = []
         self._undo: list[tuple[weakref.ref[Module], Callable[[Module], object]]] = []
@@ -140,7 +153,8 @@ class Member:
     def add(self, tensors: Sequence[NewTensor]) -> list[Record]:
         """Makes their records, which hold zeros. All or nothing."""
         self.session.make_room()
-        ids = self.session.runtime.add([one.spec(self.config) for one in tensors])
+        with self.session.leases.alone():
+            ids = self.session.runtime.add([one.spec(self.config) for one in tensors])
         self.session.card.added(len(ids))
         records = [
             Record(self, record_id, one.name, one.layout, one.gradient_dtype)
@@ -177,6 +191,7 @@ class Member:
         session = self.session
         session.end_save()
         self.closed = True
+        session.aliases.forget(self)
         for reference, undo in self._undo:
             if (module := reference()) is not None:
                 undo(module)

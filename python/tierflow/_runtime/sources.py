@@ -1,6 +1,7 @@
 """The flat arrays that handles are views of."""
 
 from abc import ABC, abstractmethod
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from tierflow._core import Field, UsageError
 
 if TYPE_CHECKING:
+    from tierflow._runtime.aliases import Shared
     from tierflow._runtime.record import Record
 
 CPU = torch.device("cpu")
@@ -23,10 +25,12 @@ def current_stream(device: torch.device) -> int:
 
 
 class Source(ABC):
-    """Its values are in `real` while it is materialized, and for good once it is detached."""
+    """Its values are in `real` while it is materialized or shared, and for good once detached."""
 
     field: Field | None = None  # Set while the values are that field of the record.
     real: torch.Tensor | None = None
+    shared: "Shared | None" = None  # Set while it lies in memory of the user's.
+    strided: torch.Tensor | None = None  # That memory, if it is in another order than `real`.
 
     def __init__(
         self, record: "Record", elements: int, dtype: torch.dtype, device: torch.device
@@ -40,7 +44,32 @@ class Source(ABC):
     def read(self, first: int, count: int, device: torch.device) -> torch.Tensor:
         """A copy of a range."""
 
+    def in_memory(self) -> torch.Tensor | None:
+        """`real`, up to date, unless it need not be kept any longer. Call `wrote` after a write."""
+        if self.shared is not None and self.shared.thread == get_ident():
+            self.shared.release_if_unused()
+        self.follow_strided()
+        return self.real
+
+    def follow_strided(self) -> None:
+        if self.strided is not None and not self.record.materialized:
+            self._arranged().copy_(self.strided)
+
+    def wrote(self) -> None:
+        if self.strided is not None:
+            self.strided.copy_(self._arranged())
+
+    def _arranged(self) -> torch.Tensor:
+        assert self.real is not None
+        return self.real.as_strided(self.record.shape, self.record.stride)
+
+    def unshare(self) -> None:
+        if self.shared is not None:
+            self.shared.sources.discard(self)  # type: ignore[arg-type]
+            self.shared = None
+
     def detach(self) -> None:
+        self.unshare()
         if self.real is None:
             with torch.inference_mode(False), torch.no_grad():
                 self.real = self.read(0, self.elements, self.device)
@@ -81,6 +110,23 @@ class FieldSource(Source):
         if self.field is Field.weight:
             self.record.before_weight_changes()
         self.record.write(self._field(), first, values.cpu())
+
+    def push(self) -> None:
+        """Brings the record up to date with `real`."""
+        assert self.real is not None
+        self.write_if_changed(self.real.cpu())
+
+    def write_if_changed(self, values: torch.Tensor) -> None:
+        """A raw pointer leaves no trace, so only the bits can tell."""
+        stored = self.read(0, self.elements, CPU)
+        if not torch.equal(values.view(torch.int16), stored.view(torch.int16)):
+            self.write(0, values)
+
+    def pull(self) -> None:
+        """Waits for the record's update, and brings `real` up to date."""
+        assert self.real is not None
+        self.real.copy_(self.read(0, self.elements, CPU))
+        self.wrote()
 
     def clear(self) -> None:
         self.record.clear(self._field())

@@ -9,7 +9,7 @@ import torch
 from tierflow import _torch
 from tierflow._core import UsageError
 from tierflow._tensor import execute, shortcuts
-from tierflow._tensor.handle import Handle, extent
+from tierflow._tensor.handle import Handle, extent, real_copy, view_of
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
@@ -22,6 +22,10 @@ _SHAPE_ONLY = {
     ),
     *(f"aten::new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
+# These return views without saying so.
+_UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
+# These address the storage of their first argument, also outside its elements.
+_BY_ADDRESS = {"aten::as_strided_copy", "aten::as_strided_scatter", "aten::_reshape_alias_copy"}
 # These write running statistics without saying so.
 _UNDECLARED_WRITES = {
     "aten::native_batch_norm": ("running_mean", "running_var"),
@@ -54,7 +58,7 @@ def _general_rule(op: Any) -> Rule:
     # Under inference mode, `linear` and `to` arrive whole, and the latter claims to be a view.
     if _torch.is_composite(op):
         return _torch.run_composite
-    if op.is_view:
+    if op.is_view or (name in _UNDECLARED_VIEWS and not _torch.schema(op).is_mutable):
         return _view
     if name in _SHAPE_ONLY:
         return _from_shape
@@ -66,7 +70,7 @@ def _general_rule(op: Any) -> Rule:
     ]
     if name.startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")):
         return functools.partial(_tensor_by_tensor, written)
-    return functools.partial(execute.run, written)
+    return functools.partial(_by_address if name in _BY_ADDRESS else execute.run, written)
 
 
 def _refuse(op: Any, args: Args, kwargs: Kwargs) -> NoReturn:
@@ -98,6 +102,15 @@ def _view(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return shortcuts.view(base, view.shape, view.stride(), view.storage_offset(), view.dtype)
 
     return wrap(result) if isinstance(result, torch.Tensor) else [wrap(view) for view in result]
+
+
+def _by_address(written: execute.Places, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    if isinstance(base := args[0], Handle):
+        source = base._source
+        whole = shortcuts.view(base, (source.elements,), (1,), 0, source.dtype)
+        flat = real_copy(whole, source.device) if isinstance(whole, Handle) else whole.clone()
+        args = view_of(base, flat), *args[1:]
+    return execute.run(written, op, args, kwargs)
 
 
 def _from_shape(op: Any, args: Args, kwargs: Kwargs) -> Any:

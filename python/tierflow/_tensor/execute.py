@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from tierflow import _torch
-from tierflow._core import CapacityError, Field, Lease, UsageError
+from tierflow._core import CapacityError, Field, UsageError
+from tierflow._runtime.leases import Lease
 from tierflow._runtime.session import Session
 from tierflow._runtime.sources import Cast, FieldSource, Source
 from tierflow._tensor import tiles
@@ -26,6 +27,8 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     views: dict[Source, list[Handle]] = {}
     for handle in _handles_in([*args, *kwargs.values()]):
         views.setdefault(handle._source, []).append(handle)
+        if handle._source.real is not None:
+            handle._source.in_memory()
     targets = written_handles(written, args, kwargs) if written else []
     for handle in targets:
         if handle._source.field is None:
@@ -35,8 +38,8 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     parts: dict[Source, Part] = {}
     to_lease: dict[Session, dict[Source, Range]] = {}
     for source, handles in views.items():
-        if source.real is not None:
-            parts[source] = source.real, 0
+        if (flat := source.real) is not None:
+            parts[source] = flat, 0
             continue
         # One range for all views of a source, so that they alias as they should.
         first, count = _range_of(handles)
@@ -81,6 +84,7 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     for handle in targets:
         if real[id(handle)].shape != handle.shape:
             raise UsageError(f"{op} would resize {handle._source.record.name}")
+        handle._source.wrote()
     for source in changed:
         assert isinstance(source, FieldSource)
         source.write(parts[source][1], parts[source][0])

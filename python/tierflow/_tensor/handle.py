@@ -30,6 +30,17 @@ _NO_ADDRESS = (
 OWN_ATTRIBUTES = ("_source", _torch.PARAMETER_MARK)
 
 
+_GRAD: Any = torch.Tensor.grad
+
+
+def _set_gradient(handle: "Handle", gradient: torch.Tensor | None) -> None:
+    _GRAD.__set__(handle, gradient)
+    record = handle._source.record
+    record.gradient_was_assigned = gradient is not None and type(gradient) is not Handle
+    # `torch.autograd.grad` and a pass that fails announce gradients which never arrive.
+    record.arriving.clear()
+
+
 class Handle(torch.Tensor):
     """A view of a source, with the true shape, strides, type and device, and no storage."""
 
@@ -45,6 +56,8 @@ class Handle(torch.Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return Handle.route(op)(op, args, kwargs or {})
+
+    grad = property(_GRAD.__get__, _set_gradient, _GRAD.__delete__)
 
     @property
     def data(self) -> torch.Tensor:
@@ -66,7 +79,7 @@ class Handle(torch.Tensor):
         """A copy. It is read-only, because a write to it would not reach the tensor."""
         if not force and self.requires_grad and torch.is_grad_enabled():
             raise RuntimeError("numpy() needs a tensor without grad; use tensor.detach().numpy()")
-        if self._source.real is not None:
+        if self._source.in_memory() is not None:
             return self._in_memory().numpy(force=force)
         array = real_copy(self, CPU).numpy()
         array.flags.writeable = False
@@ -107,9 +120,9 @@ class Handle(torch.Tensor):
         source = self._source
         if source.field is None:
             source.make_writable()
-        if source.real is None:
+        if (real := source.in_memory()) is None:
             self._refuse()
-        return view_of(self, source.real)
+        return view_of(self, real)
 
     def data_ptr(self) -> int:
         return self._in_memory().data_ptr()
@@ -196,7 +209,9 @@ def view_of(handle: Handle, flat: torch.Tensor, first: int = 0) -> torch.Tensor:
         return flat.new_empty(handle.shape, dtype=handle.dtype)
     offset = handle.storage_offset()
     if handle.dtype == flat.dtype:
-        return flat.as_strided(handle.shape, handle.stride(), offset - first)
+        return flat.as_strided(
+            handle.shape, handle.stride(), flat.storage_offset() + offset - first
+        )
     offset = offset * handle.dtype.itemsize - first * flat.dtype.itemsize
     data = flat.view(torch.uint8)[offset:]
     data = data[: len(data) - len(data) % handle.dtype.itemsize].view(handle.dtype)
@@ -205,8 +220,8 @@ def view_of(handle: Handle, flat: torch.Tensor, first: int = 0) -> torch.Tensor:
 
 def real_copy(handle: Handle, device: torch.device) -> torch.Tensor:
     source = handle._source
-    if source.real is not None:
-        return view_of(handle, source.real).to(device, copy=True)
+    if (real := source.in_memory()) is not None:
+        return view_of(handle, real).to(device, copy=True)
     first, end = extent(handle)
     values = view_of(handle, source.read(first, end - first, device), first)
     return values if is_dense(values) else values.clone()

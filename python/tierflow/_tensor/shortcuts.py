@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tierflow import _torch
 from tierflow._core import Field
 from tierflow._runtime.sources import CPU, Cast, Contiguous, FieldSource
 from tierflow._tensor.handle import (
@@ -40,8 +41,8 @@ def view(
             return view(base, shape, stride, offset, dtype)
     source = base._source
     handle = make_handle(source, shape, stride, offset, dtype)
-    if source.real is not None and source.field is not None:
-        return view_of(handle, source.real)  # Materialized.
+    if source.real is not None and source.field is Field.weight and source.record.materialized:
+        return view_of(handle, source.real)
     return handle
 
 
@@ -52,7 +53,20 @@ def _alias(base: Handle) -> Any:
 def _transpose(base: Handle) -> Any:
     if base.dim() != 2:
         return NotImplemented
+    if base._source.record.is_table and _torch.current_pass() != -1:
+        _let_gradients_add_in_place(base)
     return view(base, base.shape[::-1], base.stride()[::-1], base.storage_offset(), base.dtype)
+
+
+def _let_gradients_add_in_place(transposed: Handle) -> None:
+    """A tied head's gradient is a view, so autograd would add the embedding's in a third copy."""
+
+    def drop_base(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+        hook.remove()
+        return tuple(one if one is None or one.requires_grad else one.detach() for one in gradients)
+
+    if (node := transposed.grad_fn) is not None:
+        hook = node.register_hook(drop_base)
 
 
 def _to_copy(tensor: Handle, **options: Any) -> Any:
@@ -94,10 +108,19 @@ def _clone(tensor: Handle, *, memory_format: Any = None) -> Any:
     return make_handle(lazy, tensor.shape, stride, 0, tensor.dtype)
 
 
-def _unsafe_view(tensor: Handle, shape: Sequence[int]) -> Any:
-    if type(tensor._source) is not Contiguous:
+def _is_set_to(tensor: Any, other: Any) -> Any:
+    if not (isinstance(tensor, Handle) and isinstance(other, Handle)):
         return NotImplemented
-    return aten.view.default(tensor, shape)
+    first, second = (
+        (one._source, one.storage_offset(), one.shape, one.stride()) for one in (tensor, other)
+    )
+    return first == second
+
+
+def _embedding(weight: Any, *_: Any) -> Any:
+    if isinstance(weight, Handle):
+        weight._source.record.is_table = True
+    return NotImplemented
 
 
 def _copy(target: Tensor, values: Tensor, non_blocking: bool = False) -> Any:
@@ -129,7 +152,8 @@ def _equal(first: Tensor, second: Tensor) -> Any:
 
 
 def _zero(tensor: Handle) -> Any:
-    if whole_field(tensor) not in (Field.gradient, Field.moment1, Field.moment2):
+    # A first moment gets real zeros, since SGD takes a cleared one for "no step yet".
+    if not (_is_gradient(tensor) or whole_field(tensor) is Field.moment2):
         return NotImplemented
     assert isinstance(tensor._source, FieldSource)
     tensor._source.clear()
@@ -137,7 +161,7 @@ def _zero(tensor: Handle) -> Any:
 
 
 def _is_gradient(tensor: Any) -> bool:
-    return whole_field(tensor) is Field.gradient
+    return whole_field(tensor) is Field.gradient and tensor._source.real is None
 
 
 def _number(value: Any) -> float | None:
@@ -225,7 +249,8 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = {
     aten.t.default: _transpose,
     aten._to_copy.default: _to_copy,
     aten.clone.default: _clone,
-    aten._unsafe_view.default: _unsafe_view,
+    aten.is_set_to.default: _is_set_to,
+    aten.embedding.default: _embedding,
     aten.copy_.default: _copy,
     aten.equal.default: _equal,
     aten.zero_.default: _zero,

@@ -45,12 +45,12 @@ def test_init_gives_a_plain_build(family, on_disk, torch_device):
 
 
 def test_init_converts_and_excludes_as_offload_does(on_disk, torch_device):
-    on_disk |= {"dtype": "bf16", "exclude": "*.embed_tokens"}
+    on_disk |= {"dtype": "bf16", "exclude": ["*.norm", "lm_head"]}
     with tierflow.init(**on_disk):
         ours = build("llama")
     with torch_device:
         plain = build("llama")
-    assert type(ours.model.embed_tokens.weight) is nn.Parameter
+    assert type(ours.lm_head.weight) is nn.Parameter
     assert_same_bits(trained(ours), trained(tierflow.offload(plain, **on_disk)))
 
 
@@ -176,3 +176,35 @@ def test_a_damaged_checkpoint_names_the_file_and_the_tensor(damage, tmp_path):
     cause = damage(tmp_path, max(tmp_path.glob("*.safetensors")))
     with pytest.raises(tierflow.CheckpointError, match=cause):
         tierflow.from_pretrained(hf.AutoModelForCausalLM, tmp_path, device="cpu")
+
+
+class Declaring(hf.LlamaForCausalLM):
+    _keep_in_fp32_modules = ("lm_head",)
+    _keep_in_fp32_modules_strict = ("layers.*.input_layernorm",)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_dtype_keeps_in_fp32_what_transformers_does(dtype, tmp_path):
+    def types(model):
+        return {name: one.dtype for name, one in model.named_parameters()}
+
+    build("llama").save_pretrained(tmp_path)
+    expected = types(Declaring.from_pretrained(tmp_path, dtype=dtype))
+    assert set(expected.values()) == {dtype, torch.float32}
+    settings = {"dtype": dtype, "device": "cpu", "host_memory": "2MiB"}
+    assert types(tierflow.from_pretrained(Declaring, tmp_path, **settings)) == expected
+    assert types(tierflow.offload(Declaring.from_pretrained(tmp_path), **settings)) == expected
+
+
+def test_a_peft_model_with_a_trained_head_is_built_into_the_tiers(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def adapted():
+        return peft.get_peft_model(
+            build("llama"), peft.LoraConfig(r=4, modules_to_save=["lm_head"])
+        )
+
+    with tierflow.init(device="cpu", host_memory="1MiB", nvme=tmp_path):
+        ours = adapted()
+    assert_same_bits(weights(ours), weights(adapted()))
+    assert real_bytes(ours) == 0

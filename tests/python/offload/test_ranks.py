@@ -315,6 +315,101 @@ def test_ranks_that_disagree_all_raise():
     run_ranks(2, refusals)
 
 
+def buffers_as_under_data_parallel(rank):
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+        model.register_buffer("own", torch.zeros(2))
+        model._ddp_params_and_buffers_to_ignore = ["own"]
+        return model
+
+    plain, ours = build(), tierflow.offload(build(), device="cpu")
+    wrapped, outputs = nn.parallel.DistributedDataParallel(plain), []
+    for model, bare, library in ((ours, ours, tierflow), (wrapped, plain, torch.optim)):
+        optimizer = library.SGD(model.parameters(), lr=0.1)
+        torch.manual_seed(rank)
+        bare.own += rank
+        for _ in range(3):
+            with model.no_sync():
+                model(torch.randn(8, 8)).square().mean().backward()
+            model(torch.randn(8, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            outputs.append((model.eval()(torch.ones(1, 8)), dict(bare.named_buffers())))
+        tierflow.synchronize(ours)
+    torch.testing.assert_close(*outputs)
+
+    # A graph that has saved the statistics outlives their update, and sizes may differ.
+    ours[1].running_mean = torch.full((8,), float(rank))
+    ours[1].num_batches_tracked = torch.zeros(1 + rank)
+    for loss in [ours(torch.ones(2, 8)).sum() for _ in range(2)]:
+        loss.backward()
+    assert not ours[1].running_mean.any()
+    assert len(ours[1].num_batches_tracked) == 1 + rank
+
+
+def gradients_in_hooks_and_buffers(rank, stage):
+    """The ranks' gradients are 1 and 3."""
+
+    def start():
+        model = nn.ParameterList([torch.zeros(70), torch.zeros(70)])
+        return model, tierflow.SGD(
+            tierflow.offload(model, device="cpu", stage=stage).parameters(), 1
+        )
+
+    def backward(model):
+        sum(one.sum() for one in model).mul(1 + 2 * rank).backward()
+
+    model, optimizer = start()
+    for one in model:
+        one.register_post_accumulate_grad_hook(lambda _: optimizer.step() or optimizer.zero_grad())
+    for step in range(1, 4):
+        backward(model)
+        assert [(one.grad, one[0].item()) for one in model] == [(None, -2 * step)] * 2
+
+    # One that is cleared before its turn in the same pass starts from zero.
+    model, optimizer = start()
+    backward(model)
+    model[1].register_post_accumulate_grad_hook(lambda _: setattr(model[0], "grad", None))
+    backward(model)
+    assert [one.grad[0].item() for one in model] == [2, 4]
+
+    model, optimizer = start()
+    own, flat, memory = torch.zeros(70), torch.zeros(100), torch.full((70,), float(rank))
+    model[0].grad, model[1].grad, model[1].data = own, flat[30:], memory
+    for step in range(1, 3):
+        own.zero_(), flat.zero_()
+        backward(model)
+        optimizer.step()
+        assert (own[0], flat[30], model[0][0], memory[0]) == (2, 2, -2 * step, -2 * step)
+    tierflow.synchronize(model)
+
+
+def state_beside_the_weights(rank):
+    buffers_as_under_data_parallel(rank)
+    for stage in STAGES:
+        gradients_in_hooks_and_buffers(rank, stage)
+
+    model = models.mlp(rank)
+    held = model.state_dict() if rank == 1 else None
+    models.train(tierflow.offload(model, device="cpu"), adamw(model), 2)
+    dist.barrier()
+    ours = models.weights(model)
+    models.assert_same_bits(dict(held or ours), ours)
+    tierflow.synchronize(model)
+
+    table = tierflow.offload(nn.Embedding(5, 4, sparse=True), device="cpu")
+    table(torch.tensor([rank])).sum().backward()
+    with pytest.raises(tierflow.UsageError, match="SparseAdam"):
+        torch.optim.SparseAdam(table.parameters()).step()
+    tierflow.synchronize(model)
+
+
+def test_buffers_hooks_and_shared_memory_agree_across_ranks():
+    run_ranks(2, state_beside_the_weights, timeout_seconds=60)
+
+
 def loses_a_rank(rank):
     model = tierflow.offload(models.mlp(), device="cpu")
     optimizer = adamw(model)

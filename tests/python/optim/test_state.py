@@ -152,3 +152,27 @@ def test_a_new_optimizer_starts_afresh_and_the_old_one_raises():
     for use in (old.step, old.state_dict, old.state[model[0].weight]["exp_avg"].sum):
         with pytest.raises(tierflow.UsageError, match="another optimizer"):
             use()
+
+
+def test_a_zeroed_momentum_buffer_is_not_a_first_step(settings, torch_device, tmp_path):
+    ours, plain = tierflow.offload(mlp(), **settings), mlp().to(torch_device)
+    for model, library in ((ours, tierflow), (plain, torch.optim)):
+        optimizer = library.SGD(model.parameters(), lr=0.5, momentum=0.9, dampening=0.5)
+        train(model, optimizer, steps=1)
+        first, second, *others = optimizer.state.values()
+        first["momentum_buffer"].zero_()
+        second["momentum_buffer"] = None
+        torch._foreach_zero_([entry["momentum_buffer"] for entry in others])
+        if model is ours:
+            tierflow.save(tmp_path / "saved", model, optimizer)
+            tierflow.load(tmp_path / "saved", model, optimizer)
+        train(model, optimizer, steps=1, first=1)
+    torch.testing.assert_close(weights(ours), weights(plain))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_updated_twice():
+    ours, plain = tierflow.offload(mlp(), device="cpu"), mlp()
+    for model, library in ((ours, tierflow), (plain, torch.optim)):
+        train(model, library.AdamW([*model.parameters(), model[0].weight], eps=1e-3), steps=2)
+    torch.testing.assert_close(weights(ours), weights(plain))

@@ -70,11 +70,11 @@ def test_unwrap_and_close_inside():
         loss_of(model, 0)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_excluded_parameters_stay_real_and_train_alike(dtype, settings, torch_device):
     results = []
     for exclude in (["0", "*.bias"], None):
-        model = tierflow.offload(mlp(), dtype=dtype, exclude=exclude, **settings)
+        model = tierflow.offload(mlp().to(dtype), exclude=exclude, **settings)
         optimizer = tierflow.AdamW(model.parameters())
         train(model, optimizer, steps=2)
         with tierflow.materialize(model):
@@ -105,7 +105,7 @@ def test_a_frozen_excluded_weight_costs_nothing_until_it_trains(settings, torch_
 def test_excluded_fp16_parameters_work_with_a_loss_scale(settings, torch_device):
     results = []
     for exclude in ("0", None):
-        model = tierflow.offload(mlp(), dtype="fp16", exclude=exclude, **settings)
+        model = tierflow.offload(mlp().half(), exclude=exclude, **settings)
         optimizer, scaler = (
             tierflow.AdamW(model.parameters()),
             torch.amp.GradScaler(torch_device.type),
@@ -114,3 +114,12 @@ def test_excluded_fp16_parameters_work_with_a_loss_scale(settings, torch_device)
         scaler.step(optimizer)
         results.append(weights(model))
     assert_same_bits(*results)
+
+
+def test_what_is_excluded_keeps_its_type():
+    built = tierflow.offload(mlp(), device="cpu", dtype="bf16", exclude="0")
+    with tierflow.init(device="cpu", dtype="bf16", exclude="0", host_memory="1MiB"):
+        grown = mlp()
+    for model in (built, grown):
+        assert model[2].weight.dtype == torch.bfloat16
+        assert_same_bits(weights(model[0]), weights(mlp()[0]))
