@@ -1,7 +1,6 @@
-find_package(CLI11 REQUIRED)
-
-add_executable(disk_bench disk_bench.cpp against_fio.cpp)
-target_link_libraries(disk_bench PRIVATE tierflow_measure CLI11::CLI11 nlohmann_json::nlohmann_json)
-target_include_directories(disk_bench PRIVATE ${PROJECT_SOURCE_DIR}/nvme/src)
-# It holds no timed code, and optimising CLI11 is slow.
-set_source_files_properties(disk_bench.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# The disk's half of tiers/against_references.py.
+file(GENERATE OUTPUT disk_bench CONTENT "#!/bin/sh
+exec python3 '${PROJECT_SOURCE_DIR}/bench/tiers/against_references.py' \\
+  --build '${PROJECT_BINARY_DIR}' --no-ram --folder . \"$@\"
+" FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+add_custom_target(disk_bench DEPENDS tierflow-bench)

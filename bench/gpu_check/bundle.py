@@ -1,12 +1,13 @@
 """The libraries that a GPU machine may lack, as Debian packages that need no installing."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-LIMIT_BYTES = 60 * 2**20
+from gpu_check.runner import BUILD, ROOT
+
+FOLDER = ROOT / "build/gpu-bundle"
 PACKAGES = [
     *("libtbb-dev", "libtbb12", "libtbbmalloc2", "libtbbbind-2-5"),
     *("liburing-dev", "liburing2", "libaio-dev", "libaio1"),
@@ -15,10 +16,10 @@ PACKAGES = [
 ]
 
 
-def prepare(folder: Path) -> None:
+def prepare() -> None:
     """Downloads for x86-64, whatever this machine is. Needs Debian 12's apt sources, not root."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.glob("*.deb"):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for old in FOLDER.glob("*.deb"):
         old.unlink()
     with tempfile.TemporaryDirectory() as state:
         Path(state, "partial").mkdir()
@@ -31,11 +32,9 @@ def prepare(folder: Path) -> None:
         }
         apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in options.items())]
         subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "download", *PACKAGES], check=True, cwd=folder)
-    size_bytes = sum(package.stat().st_size for package in folder.glob("*.deb"))
-    if size_bytes >= LIMIT_BYTES:
-        raise SystemExit(f"the bundle has {size_bytes:,} bytes, and the limit is {LIMIT_BYTES:,}")
-    print(f"{folder}: {size_bytes / 2**20:.1f} MiB. Copy it with the checkout.")
+        subprocess.run([*apt, "download", *PACKAGES], check=True, cwd=FOLDER)
+    size_bytes = sum(package.stat().st_size for package in FOLDER.glob("*.deb"))
+    print(f"{FOLDER}: {size_bytes / 2**20:.1f} MiB. Copy it with the checkout.")
 
 
 def nccl_options() -> dict[str, Path]:
@@ -47,10 +46,9 @@ def nccl_options() -> dict[str, Path]:
     return {}
 
 
-def unpack(folder: Path, root: Path) -> Path:
+def unpack() -> Path:
     """Returns the prefix for CMake. Without a bundle it is empty, and the system's are used."""
-    shutil.rmtree(root, ignore_errors=True)
-    root.mkdir(parents=True)
-    for package in folder.glob("*.deb"):
+    root = BUILD / "libraries"
+    for package in FOLDER.glob("*.deb"):
         subprocess.run(["dpkg-deb", "--extract", package, root], check=True)
     return root / "usr"

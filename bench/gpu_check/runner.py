@@ -1,9 +1,9 @@
-"""Runs a stage's commands under its time limit, and keeps the report on disk up to date."""
+"""Runs the stages' commands until the deadline, and keeps the report on disk up to date."""
 
 import contextlib
+import ctypes
 import json
 import os
-import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -11,10 +11,20 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path(__file__).resolve().parents[2]
-WORK = ROOT / "build/gpu-check"
-STAGE_SECONDS = 570
+BUILD = ROOT / "build/gpu-check"
+FIGURES = BUILD / "figures.jsonl"
+DISK = os.environ.get("TIERFLOW_NVME", str(BUILD))
+ON_STAND_IN = "FAKE_CUDA_BUILD" in os.environ
+
 _LOG_TAIL_CHARACTERS = 4000
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def is_rehearsal(device: str) -> bool:
+    return device == "sim" or ON_STAND_IN
 
 
 class Ended(Exception):
@@ -22,30 +32,33 @@ class Ended(Exception):
 
 
 class Run:
-    def __init__(self, device: str, bundle: Path, report_path: Path) -> None:
-        self.device = device
-        self.bundle = bundle
+    def __init__(self, device: str, output: Path, seconds: float) -> None:
+        self.device, self.output = device, output
         self.figures: dict[str, Any] = {}  # Those of the current stage.
-        self._path = report_path
-        self._report: dict[str, Any] = {"device": device, "stages": {}}
-        if report_path.exists():
+        self.report_path = output / "gpu-check.json"
+        self._log = output / "gpu-check.log"
+        self._deadline = time.monotonic() + seconds
+        kind = "stand-in" if ON_STAND_IN else device
+        self._report: dict[str, Any] = {"device": kind, "stages": {}}
+        if self.report_path.exists():
             try:
-                earlier = json.loads(report_path.read_text())
+                earlier = json.loads(self.report_path.read_text())
                 # A rehearsal's entries never mix with measured ones.
-                if earlier["device"] == device:
+                if earlier["device"] == kind:
                     self._report["stages"] = dict(earlier["stages"])
             except (ValueError, KeyError, TypeError):
-                raise SystemExit(f"{report_path} is not a report; pass another --report") from None
-        self._log = WORK / "log"
-        self._deadline = 0.0
+                raise SystemExit(f"{self.report_path} is not a report; move it") from None
+        for folder in (output, BUILD):
+            folder.mkdir(parents=True, exist_ok=True)
+        self._log.write_text("")
+        # Orphans become our children, so `command` finds even those that left their session.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def stage(self, name: str, body: Callable[["Run"], None]) -> str:
-        print(f"== {name}", flush=True)
-        WORK.mkdir(parents=True, exist_ok=True)
-        self._log = WORK / f"{name}.log"
-        self._log.write_text("")
+        with self._log.open("a") as log:
+            for file in (log, None):
+                print(f"== {name}", file=file, flush=True)
         start = time.monotonic()
-        self._deadline = start + STAGE_SECONDS
         self.figures = {}
         entry: dict[str, Any] = {
             "status": "unfinished",
@@ -59,53 +72,61 @@ class Run:
             entry["status"] = self._verdict()
         except Ended as ended:
             entry["status"], entry["reason"] = ended.args
-            log = self._log.read_text(errors="replace")
-            entry["log_tail"] = log[-_LOG_TAIL_CHARACTERS:]
-            print(entry["log_tail"], entry["reason"], sep="\n")
+            print(entry["reason"])
         finally:
             entry["seconds"] = round(time.monotonic() - start, 1)
             self._save()
-        print(json.dumps(self.figures), f"{entry['status']} in {entry['seconds']} s", sep="\n")
+        targets = {key: value for key, value in self.figures.items() if _is_target(value)}
+        print(f"{entry['status']} in {entry['seconds']} s", targets or "", flush=True)
         return str(entry["status"])
 
-    def command(self, *words: str | Path) -> str:
+    def command(self, *words: object) -> str:
         """Returns its output. The built package comes before any that is installed."""
-        paths = [str(WORK / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        if (seconds := self._deadline - time.monotonic()) <= 0:
+            raise Ended("not run", "the deadline had passed")
+        paths = [str(BUILD / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
-        first_byte = self._log.stat().st_size
-        with self._log.open("ab") as log:
-            try:
-                process = subprocess.Popen(
-                    words, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
-                )
-            except OSError as error:
-                raise Ended("failed", str(error)) from None
+        environment |= {"GPU_CHECK_DEVICE": self.device, "GPU_CHECK_OUTPUT": str(self.output)}
+        if ON_STAND_IN:
+            environment["FAKE_CUDA_BUILD"] = str(BUILD / "tests/fake_cuda")
+        line, first_byte = list(map(str, words)), self._log.stat().st_size
+        status, problem = "failed", None
         try:
-            status = process.wait(self._deadline - time.monotonic())
+            with self._log.open("ab") as log:
+                options: Any = {"cwd": ROOT, "env": environment, "stdout": log, "stderr": log}
+                subprocess.run(line, timeout=seconds, check=True, **options)
         except subprocess.TimeoutExpired:
-            raise Ended("timed out", f"a stage has {STAGE_SECONDS} s") from None
+            status, problem = "timed out", f"{' '.join(line)} was stopped at the deadline"
+        except (OSError, subprocess.CalledProcessError) as error:
+            problem = str(error)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        if status != 0:
-            raise Ended("failed", f"{' '.join(map(str, words))} exited with {status}")
-        return self._log.read_bytes()[first_byte:].decode(errors="replace")
+            _end_children()
+        output = self._log.read_bytes()[first_byte:].decode(errors="replace")
+        if problem is not None:
+            raise Ended(status, f"{output[-_LOG_TAIL_CHARACTERS:]}\n{problem}")
+        return output
 
     def _verdict(self) -> str:
-        targets = [value for value in self.figures.values() if _is_target(value)]
-        if targets and self.device == "sim":
+        if is_rehearsal(self.device):
             return "rehearsed"
+        targets = [value for value in self.figures.values() if _is_target(value)]
         for target in targets:
             ratio = target["ratio"]
             target["met"] = target.get("at_least", ratio) <= ratio <= target.get("at_most", ratio)
         return "passed" if all(target["met"] for target in targets) else "missed a target"
 
     def _save(self) -> None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._path.with_name(self._path.name + ".part")
+        draft = self.report_path.with_suffix(".part")
         draft.write_text(json.dumps(self._report, indent=2) + "\n")
-        draft.replace(self._path)
+        draft.replace(self.report_path)
+
+
+def _end_children() -> None:
+    while children := psutil.Process().children(recursive=True):
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        psutil.wait_procs(children, timeout=1)
 
 
 def _is_target(value: object) -> bool:

@@ -11,24 +11,23 @@ from typing import Any
 
 import torch
 
+from harness.fio import Fio
 from race import report
 from race.sides import SIDES
 
 CASES = ("ram", "disk", "disk-bound", "ranks")
-# For fio's buffers, since tierflow's are on them. It can double a virtual disk's rate.
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=131072"}
 
 
 def lap(name: str, args: argparse.Namespace) -> dict[str, Any]:
     """Times are rank 0's. Bytes are those of all ranks."""
     ranks = SIDES[name].ranks
-    tokens = SIDES[name].tokens or args.tokens
     launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     with tempfile.TemporaryDirectory(dir=args.folder.resolve()) as scratch:
-        command = [sys.executable, *launch, "-m", "race.lap", name, str(args.steps), str(tokens)]
-        command += [str(args.traces.resolve() / f"{name}.json")] if args.traces else []
+        options = {key: getattr(args, key) for key in ("steps", "tokens", "parameters")}
+        options["trace"] = args.traces and str(args.traces.resolve() / f"{name}.json")
+        command = [sys.executable, *launch, "-m", "race.lap", name, json.dumps(options)]
         # PyTorch's tensors on huge pages save DeepSpeed on NVMe a third of its RSS.
-        tuned = {"THP_MEM_ALLOC_ENABLE": "1"} if SIDES[name].trainer == "deepspeed" else {}
+        tuned = {"THP_MEM_ALLOC_ENABLE": "1"} if SIDES[name].case.trainer == "DeepSpeed" else {}
         done = subprocess.run(
             command,
             cwd=scratch,
@@ -42,19 +41,8 @@ def lap(name: str, args: argparse.Namespace) -> dict[str, Any]:
         parts = [json.loads(Path(scratch, f"rank{i}.json").read_text()) for i in range(ranks)]
     figures: dict[str, Any] = parts[0]
     for key in ("peak_rss_bytes", "link_bytes"):
-        figures[key] = figures[key] and sum(part[key] for part in parts)
+        figures[key] = sum(part[key] for part in parts)
     return figures
-
-
-def fio_mixed_rate(folder: Path) -> float:
-    """Bytes a second, half reads and half writes, on a file as large as the fp32 state."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        options = "--size=4560M --bs=1M --direct=1 --ioengine=libaio --iodepth=32 --iomem_align=2M"
-        jobs = "--name=fill --rw=write --name=mixed --stonewall --rw=rw --loops=4"
-        command = ["fio", "--output-format=json", "--filename=fio", *f"{options} {jobs}".split()]
-        output = subprocess.check_output(command, cwd=scratch, env=os.environ | HUGE_PAGES)
-    mixed = json.loads(output)["jobs"][1]
-    return float(mixed["read"]["bw_bytes"] + mixed["write"]["bw_bytes"])
 
 
 def main() -> None:
@@ -65,6 +53,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=4, help="timed, in each round")
     parser.add_argument("--tokens", type=int, default=256, help="in a step; disk-bound has 16")
+    parser.add_argument("--parameters", type=float, help="a Llama of this size, for a quick try")
     parser.add_argument("--output", type=Path, default=Path("race.json"))
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     parser.add_argument("--traces", type=Path, metavar="FOLDER", help="for tierflow's sides")
@@ -75,13 +64,15 @@ def main() -> None:
     gpus = torch.cuda.device_count()
     cases = {*args.cases, "gpu"} if gpus and "ram" in args.cases else set(args.cases)
     names = args.sides or [
-        name for name, side in SIDES.items() if side.case in cases and not 0 < gpus < side.ranks
+        name for name, side in SIDES.items() if side.group in cases and not 0 < gpus < side.ranks
     ]
     results: report.Results = {"laps": {name: [] for name in names}, "fio_bytes_per_second": []}
     for turn in range(args.rounds):
         for name in names[:: -1 if turn % 2 else 1]:
             if name == "fp32 moments":
-                results["fio_bytes_per_second"].append(fio_mixed_rate(args.folder))
+                # On a file as large as that state.
+                rates = Fio("libaio", depth=32).rates(args.folder, 4560 * 2**20, "mixed", loops=4)
+                results["fio_bytes_per_second"].append(rates["mixed"])
             figures = lap(name, args)
             results["laps"][name].append(figures)
             args.output.write_text(json.dumps(results))

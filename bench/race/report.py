@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, TypedDict
 
-from race.sides import GIB, SIDES
+from harness.case import GIB
+from race.sides import SIDES
 
 
 class Results(TypedDict):
@@ -20,7 +21,7 @@ class Summary:
     most_seconds: float
     rss_gib: float
     disk_bytes: float  # For each parameter and step, like the next.
-    link_bytes: float | None
+    link_bytes: float
     losses: list[float]
     bits: frozenset[str | None]
 
@@ -31,7 +32,7 @@ def summaries(results: Results) -> dict[str, Summary]:
     for name, laps in results["laps"].items():
         if not laps or any("error" in lap for lap in laps):
             continue
-        parameters, link_bytes = SIDES[name].shape.parameters, laps[0]["link_bytes"]
+        parameters, link_bytes = laps[0]["parameters"], laps[0]["link_bytes"]
         seconds = [one for lap in laps for one in lap["seconds"]]
         found[name] = Summary(
             median(seconds),
@@ -39,7 +40,7 @@ def summaries(results: Results) -> dict[str, Summary]:
             max(seconds),
             max(lap["peak_rss_bytes"] for lap in laps) / GIB,
             median(one for lap in laps for one in lap["disk_bytes"]) / parameters,
-            link_bytes and link_bytes / parameters,
+            link_bytes / parameters,
             laps[0]["losses"],
             frozenset(lap.get("weights_sha256") for lap in laps),
         )
@@ -99,7 +100,7 @@ def targets(results: Results) -> str:
         "≥",
         0.9,
         lambda: (
-            (found[fp32].disk_bytes * SIDES[fp32].shape.parameters / found[fp32].seconds)
+            (found[fp32].disk_bytes * results["laps"][fp32][0]["parameters"] / found[fp32].seconds)
             / median(results["fio_bytes_per_second"])
         ),
     )
@@ -117,7 +118,7 @@ def plot(results: Results) -> str:
     found = {
         name: one
         for name, one in summaries(results).items()
-        if SIDES[name].case in ("ram", "disk", "gpu")
+        if SIDES[name].group in ("ram", "disk", "gpu")
     }
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{36 + 24 * len(found)}" '
@@ -129,7 +130,7 @@ def plot(results: Results) -> str:
         scale = 230 / max(getattr(one, key) for one in found.values())
         for row, (name, one) in enumerate(found.items()):
             value, top = getattr(one, key), 28 + 24 * row
-            fill = "#1050b0" if SIDES[name].trainer == "tierflow" else "#a0a8b0"
+            fill = "#1050b0" if SIDES[name].case.trainer == "Tierflow" else "#a0a8b0"
             width = value * scale
             parts.append(
                 f'<rect x="{left}" y="{top}" width="{width:.0f}" height="17" fill="{fill}"/>'

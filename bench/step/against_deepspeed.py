@@ -2,18 +2,22 @@
 
 import argparse
 import os
-import statistics
+import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
 
 import tierflow
 
+sys.path.append(str(Path(__file__).parents[1]))
+from harness import timing
+from harness.case import CLIP_NORM, TENSOR_SHAPE
+
 Step = Callable[[], None]
 
-TENSOR_SHAPE = (2048, 2048)
-CLIP_NORM = 1.0
 TARGET_RATIO = 2.2
 
 
@@ -58,6 +62,11 @@ def deepspeed_step(weights: list[torch.Tensor], gradients: list[torch.Tensor]) -
     return step
 
 
+def after_a_rest(step: Step) -> timing.Span:
+    time.sleep(0.25)  # OpenMP threads spin for a while after the other side's last op.
+    return timing.timed(step)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=32, help="of 4Mi parameters each")
@@ -70,19 +79,13 @@ def main() -> None:
         for _ in range(2)
     )
     steps = {
-        "DeepSpeed": deepspeed_step(weights, gradients),
-        "tierflow": tierflow_step(weights, gradients),
+        "DeepSpeed": partial(after_a_rest, deepspeed_step(weights, gradients)),
+        "tierflow": partial(after_a_rest, tierflow_step(weights, gradients)),
     }
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(args.rounds + 1):
-        for name, step in steps.items():
-            time.sleep(0.25)  # OpenMP threads spin for a while after the other side's last op.
-            start = time.perf_counter()
-            step()
-            seconds[name].append(time.perf_counter() - start)
+    spans = timing.alternate(steps, args.rounds + 1)
 
     parameters = sum(weight.numel() for weight in weights)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    medians = {name: timing.median_seconds(spans[name][1:]) for name in steps}
     print(f"{parameters:,} parameters, {torch.get_num_threads()} threads")
     for name, median in medians.items():
         print(f"{name:<10}{median * 1e3:8.1f} ms{parameters / median / 1e9:7.2f} G parameters/s")

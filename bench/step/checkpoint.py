@@ -3,46 +3,39 @@
 import argparse
 import shutil
 import statistics
-import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from disk_traffic import TENSOR_SHAPE
 
 import tierflow
 
+sys.path.append(str(Path(__file__).parents[1]))
+from harness import timing
+from harness.case import TENSOR_SHAPE
+from harness.fio import Fio
+
 TARGET_RATIO = 0.8
-
-
-def proc(name: str, *keys: str) -> list[int]:
-    lines = (line.split() for line in Path("/proc/self", name).read_text().splitlines())
-    values = {words[0]: words[1] for words in lines if len(words) > 1}
-    return [int(values[f"{key}:"]) for key in keys]
 
 
 def measure(work: Callable[[], object]) -> tuple[float, int, int, int]:
     """Seconds, bytes read, bytes written, and the peak of RSS in KiB."""
     Path("/proc/self/clear_refs").write_text("5")
-    before, start = proc("io", "read_bytes", "write_bytes"), time.perf_counter()
-    work()
-    seconds, after = time.perf_counter() - start, proc("io", "read_bytes", "write_bytes")
-    return seconds, after[0] - before[0], after[1] - before[1], proc("status", "VmHWM")[0]
+    span = timing.timed(work)
+    return span.seconds, span.read_bytes, span.written_bytes, timing.counters("status", "VmHWM")[0]
 
 
 def fio_seconds(folder: Path, read_bytes: int, written_bytes: int, source: Path) -> float:
-    """Both directions at once, at tierflow's block size and depth. It writes a new file too."""
-    command = ["fio", "--direct=1", "--ioengine=io_uring", "--bs=1M", "--iodepth=16"]
+    """Both directions at once. It writes a new file too."""
+    jobs = {}
     if read_bytes > 2**24:
-        command += ["--name=r", "--rw=read", f"--filename={source}", f"--io_size={read_bytes}"]
+        jobs["read"] = ["--rw=read", f"--filename={source}", f"--io_size={read_bytes}"]
     if written_bytes > 2**24:
-        command += ["--name=w", "--rw=write", f"--filename={folder / 'fio'}", "--end_fsync=1"]
-        command += [f"--size={written_bytes}"]
-    start = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    seconds = time.perf_counter() - start
+        jobs["write"] = ["--rw=write", f"--filename={folder / 'fio'}", f"--size={written_bytes}"]
+        jobs["write"].append("--end_fsync=1")
+    seconds = timing.timed(lambda: Fio().run(jobs)).seconds
     (folder / "fio").unlink(missing_ok=True)
     return seconds
 

@@ -1,21 +1,19 @@
 """Counts the disk bytes of a bf16 AdamW step with the state on disk, as the kernel saw them."""
 
 import argparse
-import time
+import sys
 from pathlib import Path
 
 import torch
 
 import tierflow
 
-TENSOR_SHAPE = (2048, 2048)
+sys.path.append(str(Path(__file__).parents[1]))
+from harness import timing
+from harness.case import TENSOR_SHAPE
+
 STATE_BYTES = 10  # Per parameter: the remainder and two moments.
 TARGET_BYTES = 20.5
-
-
-def storage_bytes() -> int:
-    counters = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-    return int(counters["read_bytes"]) + int(counters["write_bytes"])
 
 
 def main() -> None:
@@ -37,11 +35,8 @@ def main() -> None:
     optimizer.step()  # The first step has no state to read.
     tierflow.synchronize(model)
 
-    before, start = storage_bytes(), time.perf_counter()
-    for _ in range(args.steps):
-        optimizer.step()
-    tierflow.synchronize(model)
-    moved, seconds = storage_bytes() - before, time.perf_counter() - start
+    span = timing.timed(*[optimizer.step] * args.steps, lambda: tierflow.synchronize(model))
+    moved, seconds = span.read_bytes + span.written_bytes, span.seconds
 
     stats = tierflow.stats(model)
     on_disk = sum(stats.held_bytes["disk"].values()) / STATE_BYTES

@@ -2,65 +2,44 @@
 
 import argparse
 import multiprocessing
-import resource
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-
-import torch
-from disk_traffic import storage_bytes
-from transformers import AutoModelForCausalLM
+from itertools import islice
+from pathlib import Path
 
 import tierflow
-from tierflow.cli.shape import llama_config
 
-GIB = 2**30
-
-
-def resident_bytes() -> int:
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * resource.getpagesize()
+sys.path.append(str(Path(__file__).parents[1]))
+from harness import timing
+from harness.case import ADAMW, Case, Shape
+from harness.trainers import training
 
 
 def train(size: float, host_memory: str, args: argparse.Namespace) -> float:
     """Returns the seconds per parameter and step."""
-    torch.manual_seed(0)
-    config = llama_config(int(size))
-    start = time.perf_counter()
-    with tierflow.init(device="cpu", host_memory=host_memory, nvme=args.folder):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    optimizer = tierflow.AdamW(model.parameters(), lr=1e-5)
-    parameters = model.num_parameters()
-    print(f"\n{parameters:,} parameters, built in {time.perf_counter() - start:.0f} s")
-    print(tierflow.stats(model).placement(), flush=True)
+    settings = {"host_memory": host_memory, "nvme": args.folder}
+    case = Case(Shape.of(size), settings=settings, tokens=args.tokens, adamw=ADAMW | {"lr": 1e-5})
+    parameters, start = case.shape.parameters, time.perf_counter()
+    spans, rss_gib = [], []
+    with training(case) as trainer:
+        print(f"\n{parameters:,} parameters, built in {time.perf_counter() - start:.0f} s")
+        print(tierflow.stats(trainer.model).placement(), flush=True)
+        for span in islice(timing.steps(trainer), timing.WARM_STEPS + args.steps):
+            spans.append(span)
+            rss_gib.append(timing.counters("status", "VmRSS")[0] / 2**20)
 
-    ids = torch.randint(config.vocab_size, (1, args.tokens))
-    losses, marks = [], []
-    for _ in range(args.steps + 2):
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        # Here the last update has ended, and the next has not begun.
-        tierflow.synchronize(model)
-        marks.append((time.perf_counter(), storage_bytes(), resident_bytes()))
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    tierflow.close(model)
-
-    # The first update has no state to read.
-    times, moved, resident = zip(*marks[1:], strict=True)
-    seconds = (times[-1] - times[0]) / args.steps / parameters
+    seconds = statistics.mean(span.seconds for span in spans[-args.steps :]) / parameters
+    moved = statistics.mean(span.read_bytes + span.written_bytes for span in spans[-args.steps :])
     tenth = max(1, args.steps // 10)
-    early, late = (
-        statistics.median(part) for part in (resident[tenth:][:tenth], resident[-tenth:])
-    )
-    print(f"loss {losses[0]:.3f} to {losses[-1]:.3f}")
+    early, late = map(statistics.median, (rss_gib[1 + tenth :][:tenth], rss_gib[-tenth:]))
+    peak_gib = timing.counters("status", "VmHWM")[0] / 2**20
+    print(f"loss {spans[0].loss:.3f} to {spans[-1].loss:.3f}")
     print(f"{seconds * parameters:.2f} s a step, {seconds * 1e9:.2f} ns a parameter")
-    print(f"{(moved[-1] - moved[0]) / args.steps / parameters:.2f} disk bytes a parameter and step")
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(f"RSS {early / GIB:.4f} GiB early, {late / GIB:.4f} late, {peak_bytes / GIB:.2f} at most")
-    return float(seconds)
+    print(f"{moved / parameters:.2f} disk bytes a parameter and step")
+    print(f"RSS {early:.4f} GiB early, {late:.4f} late, {peak_gib:.2f} at most")
+    return seconds
 
 
 def main() -> None:

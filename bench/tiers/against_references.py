@@ -2,30 +2,29 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1]))
+from harness import timing
+from harness.fio import Fio
 
 Rates = dict[str, float]
 TOLERANCE = 0.1
 MEMORY_BYTES = 2**30
-BLOCK_BYTES = 2**20
-DEPTH = 16
-# Puts fio's buffers on huge pages, as training's are. Without a fixed threshold, only those of its
-# first job would be.
-HUGE_PAGES = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=131072"
+WAYS = ("read", "write", "mixed")
 
 
-def output_of(*words: object, **environment: str) -> Any:
-    result = subprocess.run(
-        [str(word) for word in words], capture_output=True, env={**os.environ, **environment}
-    )
+def output_of(*words: object) -> Any:
+    result = subprocess.run([str(word) for word in words], capture_output=True)
     if result.returncode != 0:
         sys.exit(f"{words[0]} failed: {result.stderr.decode(errors='replace')}")
     return json.loads(result.stdout)
@@ -48,55 +47,37 @@ def stream(programs: Path) -> Rates:
     }
 
 
-def our_disk(programs: Path, folder: Path, engine: str, size_bytes: int) -> Rates:
-    flags = ["--only", "disk", "--nvme", folder, "--engine", engine, "--size", size_bytes]
+def our_disk(programs: Path, fio: Fio, folder: Path, size_bytes: int) -> Rates:
+    flags = ["--only", "disk", "--nvme", folder, "--engine", fio.engine, "--size", size_bytes]
     # So much time that each pass covers the file, as fio's do.
-    flags += ["--block", BLOCK_BYTES, "--depth", DEPTH, "--seconds", 60, "--json"]
+    flags += ["--block", fio.block_bytes, "--depth", fio.depth, "--seconds", 60, "--json"]
     (row,) = output_of(programs / "tierflow-bench", *flags)["disk"]
-    return {f"{engine} {way}": row[way]["bytes_per_second"] for way in ("read", "write", "mixed")}
+    return {way: row[way]["bytes_per_second"] for way in WAYS}
 
 
-def fio(folder: Path, engine: str, size_bytes: int) -> Rates:
-    """The same passes on a new file: a first write that is not timed, then the three patterns."""
-    flags = ["--direct=1", "--thread", "--group_reporting", "--scramble_buffers=0"]
-    flags += [f"--bs={BLOCK_BYTES}", "--iomem_align=2M", "--output-format=json"]
-    if engine == "threads":
-        share = size_bytes // DEPTH
-        flags += ["--ioengine=psync", f"--numjobs={DEPTH}", f"--size={share}"]
-        flags += [f"--offset_increment={share}"]
-    else:
-        flags += [f"--ioengine={engine}", f"--iodepth={DEPTH}", f"--size={size_bytes}"]
-    for name, way in (("fill", "write"), ("read", "read"), ("write", "write"), ("mixed", "rw")):
-        flags += [f"--name={name}", f"--rw={way}", "--stonewall"]
-    with tempfile.TemporaryFile(dir=folder) as file:
-        os.posix_fallocate(file.fileno(), 0, size_bytes)
-        path = f"--filename=/proc/{os.getpid()}/fd/{file.fileno()}"
-        jobs = output_of("fio", path, *flags, GLIBC_TUNABLES=HUGE_PAGES)["jobs"]
-    return {
-        f"{engine} {job['jobname']}": job["read"]["bw_bytes"] + job["write"]["bw_bytes"]
-        for job in jobs
-        if job["jobname"] != "fill"
-    }
+def compare(ours: Callable[[], Rates], theirs: Callable[[], Rates], rounds: int) -> dict[str, Any]:
+    """A ratio is the median over neighbouring runs, so that drift in the machine cancels."""
+    runs = timing.alternate({"ours": ours, "theirs": theirs}, rounds)
+    # How many ratios fall below the true median is binomial: cut each tail at 2.5%.
+    tails = (sum(math.comb(rounds, k) for k in range(n + 2)) / 2**rounds for n in range(rounds))
+    cut = next(n for n, tail in enumerate(tails) if tail > 0.025)
+    rows = {}
+    for name in runs["theirs"][0]:
+        mine, reference = ([run[name] / 1e9 for run in runs[side]] for side in runs)
+        ratios = sorted(a / b for a, b in zip(mine, reference, strict=True))
+        rows[name] = {
+            "rate": statistics.median(mine),
+            "reference_rate": statistics.median(reference),
+            "ratio": statistics.median(ratios),
+            "ratio_from": ratios[cut],
+            "ratio_to": ratios[-1 - cut],
+        }
+    return rows
 
 
-def compare(ours: Callable[[], Rates], theirs: Callable[[], Rates], rounds: int) -> bool:
-    """Prints a line for each of the reference's figures, and says whether all are close."""
-    runs: dict[Callable[[], Rates], list[Rates]] = {ours: [], theirs: []}
-    for index in range(rounds):
-        for side in (ours, theirs) if index % 2 else (theirs, ours):
-            runs[side].append(side())
-    close = True
-    for name in runs[theirs][0]:
-        ours_rates, their_rates = ([run[name] / 1e9 for run in runs[side]] for side in runs)
-        mine, reference = statistics.median(ours_rates), statistics.median(their_rates)
-        within = abs(mine / reference - 1) <= TOLERANCE
-        close &= within
-        print(
-            f"{name:24}{mine:8.2f}{reference:11.2f}{mine / reference:7.0%}"
-            f"  {min(their_rates):.2f} to {max(their_rates):.2f}{'' if within else '  missed'}",
-            flush=True,
-        )
-    return close
+def size(text: str) -> int:
+    digits = text.upper().removesuffix("B").removesuffix("I")
+    return int(digits.rstrip("KMG")) << 10 * ("KMG".find(digits[-1]) + 1)
 
 
 def main() -> int:
@@ -104,21 +85,33 @@ def main() -> int:
     parser.add_argument("--build", type=Path, default=Path("build/default"))
     parser.add_argument("--folder", type=Path, help="on the disk to compare (default: RAM only)")
     parser.add_argument("--engine", nargs="+", default=["io_uring", "libaio", "threads"])
-    parser.add_argument("--size-mib", type=int, default=512, help=f"a multiple of {DEPTH}")
+    parser.add_argument("--block", nargs="+", type=size, default=[2**20])
+    parser.add_argument("--depth", nargs="+", type=int, default=[16])
+    parser.add_argument("--size", type=size, default="512MiB", help="of a pass")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--no-ram", action="store_true", help="compare only the disk")
+    parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    if args.rounds < 1 or args.size_mib < 4 * DEPTH or args.size_mib % DEPTH:
-        parser.error(f"--rounds is 1 or more, and --size-mib a multiple of {DEPTH} from 64 up")
+    if min(args.rounds, args.size, *args.block, *args.depth) < 1:
+        parser.error("sizes, depths and --rounds must be 1 or more")
     programs = args.build / "bench/tiers"
 
-    pairs = [] if args.no_ram else [(partial(our_ram, programs), partial(stream, programs))]
-    for engine in args.engine if args.folder else ():
-        disk = (args.folder, engine, args.size_mib * 2**20)
-        pairs.append((partial(our_disk, programs, *disk), partial(fio, *disk)))
-    print(f"{'GB/s':24}{'bench':>8}{'reference':>11}{'ratio':>7}  the reference's range")
-    close = [compare(ours, theirs, args.rounds) for ours, theirs in pairs]
-    return 0 if all(close) else 1
+    rows = {}
+    if not args.no_ram:
+        rows = compare(partial(our_ram, programs), partial(stream, programs), args.rounds)
+    for engine, depth, block in product(args.engine, args.depth, args.block) if args.folder else ():
+        # Each of fio's jobs gets the same number of whole blocks.
+        fio, size_bytes = Fio(engine, depth, block), args.size + -args.size % (depth * block)
+        ours = partial(our_disk, programs, fio, args.folder, size_bytes)
+        found = compare(ours, partial(fio.rates, args.folder, size_bytes, *WAYS), args.rounds)
+        rows |= {f"{engine} {way}, {depth} x {block >> 10} KiB": found[way] for way in WAYS}
+    if args.json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print(f"{'GB/s':32}{'bench':>8}{'reference':>11}{'ratio':>7}  95% interval")
+        for name, row in rows.items():
+            print("{:32}{:8.2f}{:11.2f}{:7.0%}  {:.0%} to {:.0%}".format(name, *row.values()))
+    return any(abs(row["ratio"] - 1) > TOLERANCE for row in rows.values())
 
 
 if __name__ == "__main__":
