@@ -1,7 +1,11 @@
+#include <nanobind/stl/set.h>
+
 #include "advise/findings.h"
 #include "advise/forecast.h"
 #include "bindings.h"
 #include "device/backends.h"
+#include "memory/system_memory.h"
+#include "plan/device_budget.h"
 
 namespace tierflow::python {
 namespace {
@@ -41,6 +45,8 @@ nb::dict step_dict(const advise::StepForecast& step) {
   dict["total_bytes"] = by_name(step.total_bytes);
   dict["moved_bytes"] = by_name(step.moved_bytes);
   dict["seconds"] = step.time.seconds;
+  dict["least_seconds"] = step.least_seconds;
+  dict["most_seconds"] = step.most_seconds;
   dict["busy_seconds"] = by_name(step.time.busy_seconds);
   dict["bottleneck"] = name(step.time.bottleneck());
   dict["tokens_per_second"] = step.tokens_per_second;
@@ -83,7 +89,8 @@ void bind_advise(nb::module_& module) {
   using namespace advise;
   nb::class_<WeightUse>(module, "WeightUse").def(nb::init<std::size_t, double, int>());
   nb::class_<Model>(module, "Model")
-      .def(nb::init<std::vector<TensorSpec>, std::vector<WeightUse>, double>());
+      .def(nb::init<std::vector<TensorSpec>, std::vector<WeightUse>, double,
+                    std::set<std::size_t>>());
   nb::class_<Scenario>(module, "Scenario")
       .def(nb::init<Config, std::optional<std::uint64_t>, int, int, int, std::uint64_t,
                     std::uint64_t, std::uint64_t, bool>(),
@@ -92,6 +99,8 @@ void bind_advise(nb::module_& module) {
            nb::arg("sequence_tokens"), nb::arg("batches"), nb::arg("recompute"));
   module.attr("MOST_PLANNED_PARAMETERS") = kMostParameters;
   module.def("forecast", &forecast_dict, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("available_ram_bytes", [] { return read_system_memory().available_bytes; });
+  module.def("grown_device_bytes", &grown_device_bytes);
   module.def("diagnose", &diagnose_machine);
   module.def("probe_gpus", [] {
     const CudaProbe probe = probe_cuda();

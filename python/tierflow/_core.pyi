@@ -238,7 +238,12 @@ class WeightUse:
 
 class Model:
     def __init__(
-        self, tensors: Sequence[TensorSpec], uses: Sequence[WeightUse], attention_width: float, /
+        self,
+        tensors: Sequence[TensorSpec],
+        uses: Sequence[WeightUse],
+        attention_width: float,
+        frozen: set[int],
+        /,
     ) -> None: ...
 
 class Scenario:
@@ -257,6 +262,8 @@ class Scenario:
 
 MOST_PLANNED_PARAMETERS: int
 
+def grown_device_bytes(shared_bytes: int, activation_bytes: int, /) -> int: ...
+def available_ram_bytes() -> int: ...
 def forecast(
     model: Model,
     scenario: Scenario,

@@ -47,12 +47,28 @@ Resource resource_of(Rate rate) {
       {compute, compute, compute, adam, upload, download, disk, disk, disk, send}}[rate];
 }
 
+/// Each rate times `known`, or times `assumed` if it is only that.
+Rates scaled(Rates rates, double known, double assumed) {
+  for (const Rate rate : kRates) {
+    if (rate == Rate::efficiency) continue;  // It counts through `matmul`.
+    rates[rate].value *= rates[rate].origin == Origin::assumed ? assumed : known;
+  }
+  return rates;
+}
+
 StepForecast forecast_step(const Model& model, const Scenario& scenario, const Budgets& budgets,
                            const RankPlan& rank, const Rates& rates) {
   const Traffic traffic = count_traffic(model, scenario, rank);
   const StepClock clock(model, scenario, rank, traffic, rates);
   StepForecast step{rank.held_bytes(), rank.plan.bytes, traffic.step(scenario.batches),
                     clock.time(scenario.batch_tokens, scenario.batches)};
+  const auto seconds_at = [&](const Rates& others) {
+    return StepClock(model, scenario, rank, traffic, others)
+        .time(scenario.batch_tokens, scenario.batches)
+        .seconds;
+  };
+  step.least_seconds = seconds_at(scaled(rates, 1.25, 1.25));
+  step.most_seconds = seconds_at(scaled(rates, 0.6, 0.5));
   step.tokens_per_second =
       static_cast<double>(scenario.batch_tokens * scenario.batches * scenario.ranks) /
       step.time.seconds;

@@ -16,6 +16,8 @@ struct StepForecast {
   PerTier<std::uint64_t> total_bytes;  ///< With staging and padding.
   Moved moved_bytes;
   StepTime time;
+  double least_seconds = 0;  ///< With rates that are better than these, and with worse ones.
+  double most_seconds = 0;
   double tokens_per_second = 0;  ///< Of all ranks.
   double disk_write_bytes_per_day = 0;
   /// The least that hide the offload, each with the other as in the scenario. Empty if none does.

@@ -68,6 +68,7 @@ Model resized(const Model& model, double parameters) {
   for (std::size_t i = 0; i < count; ++i) {
     result.tensors.push_back(model.tensors[i % model.tensors.size()]);
     result.tensors.back().name = {};
+    if (model.frozen.contains(i % model.tensors.size())) result.frozen.insert(i);
   }
   const double growth = parameters / static_cast<double>(result.parameters());
   for (TensorSpec& tensor : result.tensors) {
@@ -137,7 +138,10 @@ RankPlan plan_rank(const Model& model, const Scenario& scenario, Budgets budgets
   budgets.has_disk = scenario.disk_bytes != 0;
   RankPlan rank;
   const std::vector<Field> fields = fields_for(moment_count({}));
-  for (const TensorSpec& tensor : model.tensors) rank.wholes.push_back(demand_of(tensor, fields));
+  for (std::size_t i = 0; i < model.tensors.size(); ++i) {
+    const TensorSpec& tensor = model.tensors[i];
+    rank.wholes.push_back(model.frozen.contains(i) ? demand_of(tensor) : demand_of(tensor, fields));
+  }
   if (scenario.ranks > 1) cut_among_ranks(scenario, budgets, rank);
   for (const Demand& whole : rank.wholes) {
     rank.first_record.push_back(rank.records.size());
@@ -171,10 +175,12 @@ std::uint64_t largest_model(const Model& model, const Scenario& scenario, const 
       return false;
     }
   };
-  // A parameter takes at least 8 bytes, whatever its types.
+  // A parameter takes at least 8 bytes, whatever its types, or 2 if it is frozen.
+  const double least_bytes = model.frozen.empty() ? 8 : 2;
   const double room_bytes = static_cast<double>(budgets.device_bytes + budgets.host_bytes) +
                             static_cast<double>(scenario.disk_bytes.value_or(UINT64_MAX));
-  double high = std::min(room_bytes * scenario.ranks / 8, static_cast<double>(kMostParameters));
+  double high =
+      std::min(room_bytes * scenario.ranks / least_bytes, static_cast<double>(kMostParameters));
   if (high == kMostParameters && fits(high)) return kMostParameters;
   double low = high / 2;
   for (; low >= 1 && !fits(low); low /= 2) high = low;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "tierflow/runtime.h"
@@ -20,11 +21,12 @@ struct WeightUse {
   int layer = -1;  ///< Neighbours with the same number from 0 up are recomputed together.
 };
 
-/// Every tensor is trained, with Adam.
+/// Every tensor that is not frozen is trained.
 struct Model {
   std::vector<TensorSpec> tensors;
-  std::vector<WeightUse> uses;  ///< In the order of the forward pass.
-  double attention_width = 0;   ///< Heads times their size, summed over the layers.
+  std::vector<WeightUse> uses;   ///< In the order of the forward pass.
+  double attention_width = 0;    ///< Heads times their size, summed over the layers.
+  std::set<std::size_t> frozen;  ///< Of the tensors, by number.
 
   [[nodiscard]] std::uint64_t parameters() const {
     std::uint64_t count = 0;

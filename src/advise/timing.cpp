@@ -32,24 +32,26 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
   const double flop_seconds = 1 / (rates_[Rate::matmul] * rates_[Rate::efficiency]);
   const double byte_seconds = 1 / rates_[Rate::memory];
 
-  const auto add_op = [&](double token_flops, double weight_bytes, bool in_layer) {
+  const auto add_op = [&](double token_flops, double weight_bytes, bool in_layer, bool trained) {
     const double again = scenario.recompute && in_layer ? 1 : 0;
     forward_token_seconds_ += token_flops * flop_seconds;
-    backward_token_seconds_ += (2 + again) * token_flops * flop_seconds;
+    backward_token_seconds_ += ((trained ? 2 : 1) + again) * token_flops * flop_seconds;
     forward_fixed_seconds_ += weight_bytes * byte_seconds;
     backward_fixed_seconds_ += (1 + again) * weight_bytes * byte_seconds;
   };
   // Two products, in each of which a token meets half of its sequence on average.
-  add_op(2 * model.attention_width * static_cast<double>(scenario.sequence_tokens), 0, true);
+  add_op(2 * model.attention_width * static_cast<double>(scenario.sequence_tokens), 0, true, true);
   for (const WeightUse& use : model.uses) {
     if (use.share == 0) continue;
     const Demand& whole = rank.wholes[use.tensor];
     const double token_flops = 2 * use.share * static_cast<double>(whole.elements);
-    add_op(token_flops, static_cast<double>(whole.bytes(Field::weight)), use.layer >= 0);
+    add_op(token_flops, static_cast<double>(whole.bytes(Field::weight)), use.layer >= 0,
+           is_trained(whole));
     last_op_token_seconds_ = token_flops * flop_seconds;
   }
   // A gradient is written, read again, and accumulated.
   for (const Demand& whole : rank.wholes) {
+    if (!is_trained(whole)) continue;
     backward_fixed_seconds_ +=
         static_cast<double>(2 * whole.bytes(Field::weight) + whole.bytes(Field::gradient)) *
         byte_seconds;
@@ -57,7 +59,7 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
 
   for (std::size_t i = 0; i < rank.records.size(); ++i) {
     const Demand& record = rank.records[i];
-    if (!record.owned) continue;
+    if (!record.owned || !is_trained(record)) continue;
     double bytes = 0;
     for (const Field field : kFields) {
       bytes += static_cast<double>(record.bytes(field)) * (field == Field::gradient ? 1 : 2);

@@ -25,6 +25,8 @@ class Ring {
     return true;
   }
 
+  void forget(std::size_t id) { policy_.evict(entries_[id]); }
+
  private:
   struct Entry : Tenant {
     static bool filling() { return false; }
@@ -62,9 +64,17 @@ class Counter {
         mirror_is_current_(rank.records.size()) {}
 
   Moved update() {
+    for (std::size_t tensor = 0; tensor < rank_.wholes.size(); ++tensor) {
+      if (!is_trained(rank_.wholes[tensor])) continue;
+      gathered_.forget(tensor);
+      for (auto i = rank_.first_record[tensor]; i < rank_.first_record[tensor + 1]; ++i) {
+        window_.forget(i);
+        mirror_is_current_[i] = false;
+      }
+    }
     Moved moved;
     for (std::size_t record = 0; record < rank_.records.size(); ++record) {
-      if (!is_own(record)) continue;
+      if (!is_own(record) || !is_trained(rank_.records[record])) continue;
       if (residence(record) == Residence::summed) {
         moved[Route::download][Field::gradient] += rank_.records[record].bytes(Field::gradient);
       }
@@ -159,9 +169,12 @@ class Counter {
 
   /// Below stage 3, each rank's new weights go to the copies of all others.
   void publish(Moved& moved) {
-    for (std::size_t i = 0; i < rank_.wholes.size(); ++i) send(moved, i, Field::weight);
-    for (std::size_t record = 0; record < rank_.records.size(); ++record) {
-      is_own(record) ? fetch(moved, record) : store(moved, record, Field::weight);
+    for (std::size_t tensor = 0; tensor < rank_.wholes.size(); ++tensor) {
+      if (!is_trained(rank_.wholes[tensor])) continue;
+      send(moved, tensor, Field::weight);
+      for (auto i = rank_.first_record[tensor]; i < rank_.first_record[tensor + 1]; ++i) {
+        is_own(i) ? fetch(moved, i) : store(moved, i, Field::weight);
+      }
     }
   }
 
@@ -200,6 +213,11 @@ Traffic count_traffic(const Model& model, const Scenario& scenario, const RankPl
   const std::vector<std::size_t> backward = backward_order(model, scenario.recompute);
 
   Counter counter(rank, scenario.discrete());
+  if (!model.frozen.empty()) {
+    // The step before has left some frozen weights in the windows and the mirrors.
+    counter.weights(forward);
+    counter.weights(backward);
+  }
   Traffic traffic;
   traffic.update = counter.update();
   traffic.first_forward = counter.weights(forward);
