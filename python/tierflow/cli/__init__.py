@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import tierflow
-from tierflow.cli import bench, doctor, export, plan, settings, train
+from tierflow.cli import bench, doctor, export, flag_file, plan, settings, train
 from tierflow.cli.errors import CommandError
 from tierflow.cli.interrupt import Stop, exit_on_interrupt
 
@@ -25,9 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.register(commands)
     export.register(commands)
     bench.register(commands)
-    args = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
 
     try:
+        if words and words[0] in commands.choices:
+            words[1:] = flag_file.expand(commands.choices[words[0]], words[1:])
+        args = parser.parse_args(words)
         with exit_on_interrupt():
             args.run(args)
     except Stop as stop:
@@ -38,5 +41,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = settings.with_flag_names(str(error))
     else:
         return 0
-    print(f"tierflow {args.command}: error: {message}", file=sys.stderr)
+    print(f"tierflow {words[0]}: error: {message}", file=sys.stderr)
     return 1

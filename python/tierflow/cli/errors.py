@@ -17,4 +17,5 @@ def reason(error: BaseException) -> str:
 def require(*packages: str) -> None:
     for package in packages:
         if find_spec(package) is None:
-            raise CommandError(f"{package} is not installed; run: pip install 'tierflow[train]'")
+            wanted = package if package == "bitsandbytes" else "'tierflow[train]'"
+            raise CommandError(f"{package} is not installed; run: pip install {wanted}")

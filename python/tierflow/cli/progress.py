@@ -22,7 +22,7 @@ class _Lines(tqdm):  # type: ignore[type-arg]
 
 
 def progress_bar(
-    name: str, total: int, unit: str, transient: bool = False, initial: int = 0
+    name: str, total: int | None, unit: str, transient: bool = False, initial: int = 0
 ) -> "tqdm[Any]":
     """A transient bar appears only once the work has proved slow."""
     options: dict[str, Any] = {"desc": name, "total": total, "unit": unit, "leave": False}

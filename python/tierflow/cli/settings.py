@@ -10,6 +10,11 @@ from tierflow.cli import values
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
+GLOSSARY = (
+    "remainder: what makes a 16-bit weight exact in fp32; moments: the optimizer's averages;\n"
+    "staging: buffers for transfers; window: the buffer through which weights reach the device"
+)
+
 _SETTING_NAME = re.compile(
     r"(?<![\w/-])(?:(device_memory|host_memory|activation_memory|grad_dtype|moment_dtype)(?![\w/])=?|(nvme|device|dtype|trace)=)"
 )

@@ -34,6 +34,13 @@ def non_negative(text: str) -> float:
     return value
 
 
+def share(text: str) -> float:
+    value = _number(text)
+    if not 0 <= value < 1:
+        raise ArgumentTypeError(f"expected a share from 0 to below 1, such as 0.05, got {text!r}")
+    return value
+
+
 def parameter_count(text: str) -> int:
     """Reads "200K", "478M", "1.5b" or "7e9"."""
     scale = _COUNT_SUFFIXES.get(text[-1:].upper())

@@ -1,6 +1,10 @@
 import contextlib
 import io
 import json
+import re
+import runpy
+import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,6 +79,38 @@ def test_bytes_are_those_of_a_real_step(tmp_path, settings, batches, tied, recom
     assert any(moved.values())
     assert step["held_bytes"] == held
     assert totals(step["moved_bytes"]) == pytest.approx(moved, rel=0.02)
+
+
+def test_a_card_by_name_and_the_command_that_it_recommends(command):
+    job = "--params 7B --gpu 'RTX 4090' --ram 64GiB --disk 2TB --seq-len 4096 --batch-size 4"
+    status, printed = command(f"plan {job}")
+    assert (status, "fits: no" in printed, "fits: yes" in printed) == (1, True, False)
+    advised = re.search(r"this fits instead:\ntierflow train --shape 7B .* tuned (.*)", printed)[1]
+    assert "--recompute" in advised
+
+    status, printed = command(f"plan {job} {advised.partition('--nvme')[0]}")
+    assert (status, "fits: yes" in printed) == (0, True)
+    assert re.search(r"matmul +132.2 TFLOP/s +data sheet", printed)
+    assert re.search(r"estimated step: [\d.]+ to [\d.]+ s", printed)
+    assert re.search(r"rated for 1,200 TB of writes wears out in [\d.]+ days", printed)
+    assert printed.endswith(f" tuned {advised}\n")
+
+
+def test_the_recommended_command_quotes_the_users_text(command):
+    tiny(tied=False).save_pretrained("a b; c")
+    printed = command("plan --model 'a b; c' --gpu t4")[1]
+    assert shlex.split(printed.splitlines()[-1])[:4] == ["tierflow", "train", "--model", "a b; c"]
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("fake_gpu")
+@pytest.mark.parametrize("job", ["--no-packing", "--recompute"])
+def test_activations_are_those_of_a_real_step(tmp_path, job):
+    bench = runpy.run_path(Path(__file__).parents[3] / "bench/step/activations_against_plan.py")
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
+    bench["save_model"]("llama", sizes | {"num_attention_heads": 2, "vocab_size": 257}, tmp_path)
+    planned, peak = bench["compare"](tmp_path, 128, job)
+    assert planned == pytest.approx(peak, rel=0.15)
 
 
 def test_a_trillion_parameters_on_gpus_that_are_not_here():

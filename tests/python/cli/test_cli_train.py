@@ -1,5 +1,4 @@
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -20,13 +19,14 @@ from transformers import (
 
 import tierflow
 from tierflow.cli import main, settings, shape
+from tierflow.cli.source import Source
 from tierflow.cli.train import loop
-from tierflow.cli.train.loop import Recipe
-from tierflow.cli.train.source import Source
+from tierflow.cli.train.loop import Schedule
 
 # With its end token this is one sequence of 32, so every batch is known.
 SENTENCE = "the quick brown fox jumps over!"
-JOB = "--model llama --data fox.txt --output run --device cpu --seq-len 32 --steps 3 --lr 1e-3"
+NO_DATA = "--model llama --output run --device cpu --seq-len 32 --steps 3 --lr 1e-3"
+JOB = f"{NO_DATA} --data fox.txt"
 
 
 @pytest.fixture(scope="module")
@@ -54,20 +54,10 @@ def inputs(tmp_path_factory):
 
 
 @pytest.fixture
-def train(inputs, tmp_path, monkeypatch, capsys):
-    """Runs `tierflow train` in a copy of the inputs and returns its status and its output."""
+def train(inputs, tmp_path, command):
+    """Runs `tierflow train` in a copy of the inputs."""
     shutil.copytree(inputs, tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-
-    def run(flags):
-        capsys.readouterr()
-        try:
-            status = main(["train", *shlex.split(flags)])
-        except SystemExit as stop:
-            status = stop.code
-        return status, "".join(capsys.readouterr())
-
-    return run
+    return lambda flags: command(f"train {flags}")
 
 
 def losses(printed):
@@ -130,8 +120,8 @@ def test_recompute_runs_each_layer_again(train, monkeypatch):
     calls = []
     load = Source.load
 
-    def load_and_watch(self, config):
-        model = load(self, config)
+    def load_and_watch(*args):
+        model = load(*args)
         model.model.layers[0].mlp.register_forward_pre_hook(lambda m, _: calls.append(m.training))
         return model
 
@@ -185,7 +175,7 @@ def test_a_diverged_run_saves_nothing(train, steps, when):
     status, printed = train(f"{JOB} --lr 1e30 --model gpt2 --seq-len 16 --steps {steps}")
     assert status == 1
     assert re.search(rf"is (nan|inf) {when}, so the model was not saved; lower --lr", printed)
-    assert not Path("run").exists()
+    assert [path.name for path in Path("run").iterdir()] == ["train-log.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -209,10 +199,15 @@ def test_a_diverged_run_saves_nothing(train, steps, when):
         (f"{JOB} --nvme swap nowhere", "nowhere"),
         (f"{JOB} --output ''", "--output: expected a path"),
         (f"{JOB} --output llama", "llama is not empty"),
-        (f"{JOB} --data nothing.txt", "cannot read nothing.txt: No such file"),
-        (f"{JOB} --data swap", "cannot read swap: Is a directory"),
-        (f"{JOB} --data cut.jsonl", "cut.jsonl, line 2"),
-        (f"{JOB} --seq-len 33", "32 tokens, fewer than one sequence of 33"),
+        (f"{NO_DATA} --data nothing.txt", "cannot read nothing.txt: No such file"),
+        (f"{NO_DATA} --data swap", "swap holds no data files"),
+        (f"{NO_DATA} --data cut.jsonl", "cut.jsonl, line 2"),
+        (f"{JOB} --epochs 2", "not allowed with"),
+        (f"{JOB} --quantize nf4", "--quantize needs --lora"),
+        (f"{JOB} --eval-every 2", "--eval-every needs --eval-data"),
+        (f"{JOB} --eval-share 5", "expected a share"),
+        (f"{JOB} --chat-template fox.txt", "not a Jinja template"),
+        (f"{JOB} --batch-size 500000", "activations of 16,000,000 tokens take about .*--recompute"),
         (f"{JOB} --seq-len 65", "more than the 64 positions"),
         (f"{JOB} --model gpt2", "more than the 16 positions"),
         (f"{JOB} --model ./lama", "there is no folder ./lama"),
@@ -222,7 +217,7 @@ def test_a_diverged_run_saves_nothing(train, steps, when):
         (f"{JOB} --model no-tokenizer", "no tokenizer files"),
         (f"{JOB} --model few-embeddings --seq-len 8", "needs token 256, .* only 100"),
     ],
-    ids=lambda value: value.removeprefix(JOB)[:24],
+    ids=lambda value: value.removeprefix(JOB).removeprefix(NO_DATA)[:24],
 )
 def test_bad_input_is_refused_before_the_weights_load(train, monkeypatch, flags, message):
     monkeypatch.setattr(Source, "load", lambda *_: pytest.fail("the weights were loaded"))
@@ -246,10 +241,16 @@ def test_bad_input_is_refused_before_the_first_step(train, flags, message):
     assert "training" not in printed
 
 
-def test_the_learning_rate_warms_up_then_falls():
-    recipe = Recipe(steps=30, accumulate=1, clip_norm=1)
-    factors = [recipe.lr_factor(step) for step in (0, 1, 2, 3, 29)]
-    assert factors == pytest.approx([1 / 3, 2 / 3, 1, 27 / 28, 1 / 28])
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        (Schedule(30), {0: 1 / 3, 1: 2 / 3, 2: 1, 3: 27 / 28, 29: 1 / 28}),
+        (Schedule(5, warmup=2, shape="cosine"), {0: 0.5, 1: 1, 2: 0.85355, 3: 0.5, 4: 0.14645}),
+        (Schedule(3, warmup=0, shape="constant"), {0: 1, 2: 1}),
+    ],
+)
+def test_the_learning_rate_warms_up_then_falls(schedule, expected):
+    assert {step: schedule.factor(step) for step in expected} == pytest.approx(expected, abs=1e-5)
 
 
 def test_library_messages_name_flags():
@@ -283,23 +284,26 @@ DROPOUT_JOB = "--model gpt2 --data long.txt --device cpu --steps 7 --lr 1e-2 --a
 
 
 @pytest.mark.parametrize(
-    ("number", "dtype", "inside"),
-    [(signal.SIGINT, "bf16", "_loss"), (signal.SIGTERM, "fp16", "_check_finite")],
+    ("number", "dtype", "owner", "inside"),
+    [
+        (signal.SIGINT, "bf16", loop.Loss, "__call__"),
+        (signal.SIGTERM, "fp16", loop, "_check_finite"),
+    ],
 )
 def test_a_signal_saves_and_the_resumed_run_ends_with_the_same_bits(
-    train, monkeypatch, number, dtype, inside
+    train, monkeypatch, number, dtype, owner, inside
 ):
     job = f"{DROPOUT_JOB} --dtype {dtype}"
     unbroken = train(f"{job} --output whole")[1]
-    calls, function = [], getattr(loop, inside)
+    calls, function = [], getattr(owner, inside)
 
     def signal_once(*args):
         calls.append(None)
-        if len(calls) == (12 if inside == "_loss" else 3):
+        if len(calls) == (12 if inside == "__call__" else 3):
             signal.raise_signal(number)
         return function(*args)
 
-    monkeypatch.setattr(loop, inside, signal_once)
+    monkeypatch.setattr(owner, inside, signal_once)
     status, printed = train(f"{job} --output parts --resume")
     assert status == 128 + number
     assert "saved parts/checkpoint-3; add --resume" in printed

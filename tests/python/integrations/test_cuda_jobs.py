@@ -50,8 +50,8 @@ def test_the_notebook(tmp_path):
 
 @pytest.fixture
 def train_flags(tmp_path):
-    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog " * 40)
-    flags = ["train", "--model", save_base(tmp_path / "base"), "--data", str(tmp_path / "text")]
+    (tmp_path / "a.txt").write_text("the quick brown fox jumps over the lazy dog " * 40)
+    flags = ["train", "--model", save_base(tmp_path / "base"), "--data", str(tmp_path / "a.txt")]
     flags += ["--output", str(tmp_path / "out"), "--nvme", str(tmp_path), "--device", "cuda"]
     return [*flags, "--steps", "3", "--seq-len", "16", "--lr", "1e-2", "--device-memory", "1MiB"]
 

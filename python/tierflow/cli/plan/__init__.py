@@ -5,9 +5,8 @@ from __future__ import annotations
 import argparse
 
 from tierflow import _core
-from tierflow.cli import settings, values
-from tierflow.cli.errors import require
-from tierflow.cli.train import DEFAULT_SEQ_LEN
+from tierflow.cli import job_flags, settings, values
+from tierflow.cli.plan import cards
 
 MOST_RANKS_PER_HOST = 8
 
@@ -17,8 +16,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "plan",
         help="say whether a model fits, and how fast it would train",
         description="Estimate a training run with AdamW, on this machine or another. Sizes and "
-        "tokens are those of one rank. With --device-memory it plans for a GPU, which need not "
-        "be here.",
+        "tokens are those of one rank. With --gpu or --device-memory it plans for a GPU, which "
+        "need not be here.",
         usage="%(prog)s --params SIZE [options]\n       %(prog)s --model NAME [options]",
         allow_abbrev=False,
         conflict_handler="resolve",  # --profile means more here than in training.
@@ -35,34 +34,21 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "--model", metavar="NAME", help="Hugging Face model name or folder; no weights are read"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    _add_step(parser)
+    parser.add_argument(
+        "--tokens", type=values.integer(1), metavar="N", help="in a batch, in place of --batch-size"
+    )
+    job_flags.add(parser)
     settings.add_flags(parser)
     _add_machine(parser)
-
-
-def _add_step(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("a step")
-    count = values.integer(1)
-    group.add_argument(
-        "--tokens", type=count, metavar="N", help="tokens in a batch (default: one sequence)"
-    )
-    group.add_argument(
-        "--seq-len",
-        type=count,
-        metavar="N",
-        help=f"tokens in a sequence (default: {DEFAULT_SEQ_LEN}, or --tokens if lower)",
-    )
-    group.add_argument(
-        "--accumulate", type=count, default=1, metavar="N", help="batches in a step (default: 1)"
-    )
-    group.add_argument(
-        "--recompute", action="store_true", help="recompute activations in the backward pass"
-    )
 
 
 def _add_machine(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the machine")
     count = values.integer(1)
+    group.add_argument(
+        "--gpu", type=cards.named, metavar="NAME", help=f"one of {', '.join(cards.CARDS)}"
+    )
+    group.add_argument("--ram", type=_size, metavar="SIZE", help="all RAM of a host, such as 64GiB")
     group.add_argument("--ranks", type=count, default=1, metavar="N", help="(default: 1)")
     group.add_argument(
         "--ranks-per-host",
@@ -75,6 +61,12 @@ def _add_machine(parser: argparse.ArgumentParser) -> None:
         type=_size,
         metavar="SIZE",
         help="room on disk, or 0 for none (default: what is free in --nvme, else enough)",
+    )
+    group.add_argument(
+        "--endurance",
+        type=_size,
+        metavar="SIZE",
+        help="the writes that the disk is rated for (default: 600 times its size)",
     )
     group.add_argument(
         "--profile", type=values.path, metavar="FILE", help="rates that `tierflow bench` measured"
@@ -108,7 +100,7 @@ def _rate(text: str) -> tuple[str, float]:
 
 
 def _run(args: argparse.Namespace) -> None:
-    require("transformers")
+    job_flags.check(args)
 
     from tierflow.cli.plan import job
 

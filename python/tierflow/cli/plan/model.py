@@ -1,26 +1,26 @@
 """A model's tensors and their order of use, from its configuration alone."""
 
+import math
 import re
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 import tierflow
 from tierflow import _core
 from tierflow._params.candidates import Candidate, is_offloadable
-from tierflow.cli import shape
+from tierflow.cli import adapters, shape, source
 from tierflow.cli.errors import CommandError
-from tierflow.cli.train import source
 
 _LAYER = re.compile(r"\.(\d+)\.")
 
 
-def skeleton(
+def description(
     name: str | None, parameters: int, config: tierflow.Config
-) -> tuple[str, PreTrainedModel]:
-    """What to call the model, and the model without memory behind its weights."""
+) -> tuple[str, PreTrainedConfig]:
+    """What to call the model, and its configuration."""
     if name is not None:
-        return name, source.skeleton(source.description(name))
+        return name, source.description(name)
     if not shape.SMALLEST <= parameters <= _core.MOST_PLANNED_PARAMETERS:
         raise CommandError(
             f"--params must be from {shape.SMALLEST:,} to {_core.MOST_PLANNED_PARAMETERS:,}, "
@@ -29,32 +29,59 @@ def skeleton(
     llama = shape.llama_config(parameters)
     llama.dtype = config.dtype or torch.bfloat16
     name = f"Llama ({llama.num_hidden_layers} layers of width {llama.hidden_size})"
-    return name, source.skeleton(llama)
+    return name, llama
 
 
-def describe(model: PreTrainedModel, config: tierflow.Config) -> _core.Model:
+def layer_of(name: str) -> int:
+    """-1 outside the layers."""
+    found = _LAYER.search(name)
+    return int(found[1]) if found else -1
+
+
+def own_parameters(model: PreTrainedModel) -> int:
+    """Without adapters."""
+    return sum(one.numel() for name, one in model.named_parameters() if "lora_" not in name)
+
+
+def describe(model: PreTrainedModel, config: tierflow.Config, quantize: str | None) -> _core.Model:
     """Takes the order of the modules for the order of use."""
-    text = model.config.get_text_config()
-    numbers: dict[int, int] = {}
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
+    numbers: dict[int, range] = {}
     tensors: list[_core.TensorSpec] = []
+    frozen: set[int] = set()
     uses = []
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if not is_offloadable(parameter):
                 continue
+            parts: list[torch.Tensor] = [parameter]
+            is_weight = adapters.is_linear(module) and parameter.dim() == 2 and module is not head
+            if quantize and is_weight and not parameter.requires_grad:
+                parts = _quantised(parameter, quantize, config.dtype or parameter.dtype)
             if id(parameter) not in numbers:
-                numbers[id(parameter)] = len(tensors)
-                tensors.append(Candidate.of(name, parameter, config).spec(config))
+                numbers[id(parameter)] = range(len(tensors), len(tensors) + len(parts))
+                tensors += [Candidate.of(name, part, config).spec(config) for part in parts]
+                frozen.update(() if parameter.requires_grad else numbers[id(parameter)])
             share = 0.0 if isinstance(module, torch.nn.Embedding) else 1.0
             if parameter.dim() == 3 and "experts" in name:
                 share = getattr(text, "num_experts_per_tok", len(parameter)) / len(parameter)
-            layer = _LAYER.search(name)
-            uses.append(
-                _core.WeightUse(numbers[id(parameter)], share, int(layer[1]) if layer else -1)
-            )
+            share *= parameter.numel() / sum(part.numel() for part in parts)
+            uses += [_core.WeightUse(one, share, layer_of(name)) for one in numbers[id(parameter)]]
 
     heads = getattr(text, "num_attention_heads", None)
     if not isinstance(heads, int):
-        return _core.Model(tensors, uses, 0)
+        return _core.Model(tensors, uses, 0, frozen)
     head_size = getattr(text, "head_dim", None) or text.hidden_size / heads
-    return _core.Model(tensors, uses, text.num_hidden_layers * heads * head_size)
+    return _core.Model(tensors, uses, text.num_hidden_layers * heads * head_size, frozen)
+
+
+def _quantised(weight: torch.Tensor, kind: str, dtype: torch.dtype) -> list[torch.Tensor]:
+    """Tensors as large as what bitsandbytes keeps of it."""
+    count = weight.numel()
+    sizes: list[float]
+    if kind == "int8":
+        sizes = [count, 4 * len(weight)]
+    else:  # A one-byte scale for 64 values, and one in fp32 for 256 of those.
+        sizes = [count / 2, count / 64, 4 * math.ceil(count / 64 / 256)]
+    elements = (math.ceil(size / dtype.itemsize) for size in sizes)
+    return [torch.empty(one, dtype=dtype, device="meta") for one in elements]

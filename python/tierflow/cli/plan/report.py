@@ -5,6 +5,7 @@ from typing import Any
 
 from tierflow._core import MOST_PLANNED_PARAMETERS, format_size
 from tierflow._stats import _table
+from tierflow.cli.settings import GLOSSARY
 
 Result = Mapping[str, Any]
 
@@ -18,18 +19,24 @@ def text(result: Result) -> str:
             route: {**fields, "total": sum(fields.values())}
             for route, fields in step["moved_bytes"].items()
         }
-        parts += [_placement(result), _table("a step", moved), _rates(result)]
-    lines = [*_verdicts(result), _largest(result), *(f"note: {one}" for one in result["notes"])]
-    return "\n\n".join(part for part in [*parts, "\n".join(lines)] if part)
+        parts += [GLOSSARY, _placement(result), _table("a step", moved), _rates(result)]
+    lines = [_activations(result), *_verdicts(result)]
+    lines += [] if result["too_active"] else [_largest(result)]
+    lines += [f"note: {one}" for one in result["notes"]]
+    return "\n\n".join(part for part in [*parts, "\n".join(lines), _command(result)] if part)
 
 
 def _heading(result: Result) -> str:
     batches = f"{result['batches']:,} x {result['batch_tokens']:,} tokens a step"
     model = f"model: {result['model']}, {result['parameters']:,} parameters"
+    if result["lora"]:
+        model += f" in {result['quantize']}" * bool(result["quantize"])
+        model += f", frozen, and {result['trained_parameters']:,} in adapters"
+    device = result["gpu"] or result["device"]
     if result["ranks"] == 1:
-        return f"{model}\nrun: on {result['device']}, {batches}"
+        return f"{model}\nrun: on {device}, {batches}"
     return (
-        f"{model}\nrun: {result['ranks']:,} ranks on {result['device']} "
+        f"{model}\nrun: {result['ranks']:,} ranks on {device} "
         f"({result['ranks_per_host']} a host) in stage {result['stage']}, {batches}; "
         "sizes are for each rank"
     )
@@ -57,23 +64,55 @@ def _rates(result: Result) -> str:
     return "\n".join(lines)
 
 
+def _activations(result: Result) -> str:
+    estimate = result["activations"]
+    line = (
+        f"activations: about {format_size(estimate['peak_bytes'])} at their peak, beside the "
+        f"budgets; logits take {format_size(estimate['logits_bytes'])}"
+    )
+    if result["step"] is None:
+        return f"{line}\nfits: no"
+    total = format_size(estimate["peak_bytes"] + result["step"]["total_bytes"][estimate["tier"]])
+    where = "RAM" if estimate["tier"] == "host" else "GPU memory"
+    if estimate["room_bytes"] is None:
+        return f"{line}\nfits: only where {total} of {where} is free; --gpu and --ram check that"
+    room = format_size(estimate["room_bytes"])
+    return f"{line}\nfits: yes, in {total} of the {room} of free {where}"
+
+
+def _command(result: Result) -> str:
+    if not result["command"]:
+        return ""
+    lead = "run it with"
+    if result["command_differs"]:
+        lead = "this fits instead" if result["refusal"] else "this leaves more room"
+    return f"{lead}:\n{result['command']}"
+
+
 def _verdicts(result: Result) -> list[str]:
     step = result["step"]
     if step is None:
         return []
-    busy = ", ".join(f"{name} {_seconds(s)}" for name, s in step["busy_seconds"].items() if s)
-    speed = step["tokens_per_second"]
+    busy = ", ".join(f"{name} {_rough(s)} s" for name, s in step["busy_seconds"].items() if s)
+    least, most = step["least_seconds"], step["most_seconds"]
+    tokens = step["tokens_per_second"] * step["seconds"]
     lines = [
-        f"estimated step: {_seconds(step['seconds'])}, "
-        f"{speed:{',.0f' if speed >= 10 else '.2g'}} tokens/s",
+        f"estimated step: {_rough(least)} to {_rough(most)} s, "
+        f"{_rough(tokens / most)} to {_rough(tokens / least)} tokens/s",
         f"bottleneck: {step['bottleneck']} (busy: {busy})",
         f"offload: {_hiding(result)}",
     ]
     if written := step["disk_write_bytes_per_day"]:
         each = " from each rank" if result["ranks"] > 1 else ""
         lines.append(f"SSD writes: {written / 1e12:,.1f} TB a day{each}")
-        if result["budget_bytes"]["disk"] is None:
-            lines.append(f"needs: {format_size(step['total_bytes']['disk'])} free in --nvme")
+        if result["wear_days"] < 365:
+            lines.append(
+                f"warning: a drive rated for {result['endurance_bytes'] / 1e12:,.0f} "
+                f"TB of writes wears out in {_rough(result['wear_days'])} days of that. More RAM, "
+                "--accumulate, --moment-dtype int8 or --lora write less"
+            )
+    if step["total_bytes"]["disk"] and result["budget_bytes"]["disk"] is None:
+        lines.append(f"needs: {format_size(step['total_bytes']['disk'])} free in --nvme")
     return lines
 
 
@@ -101,8 +140,9 @@ def _largest(result: Result) -> str:
     return line
 
 
-def _seconds(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds >= 99.95 else f"{seconds:.3g} s"
+def _rough(value: float) -> str:
+    """Two digits, since an estimate has no more."""
+    return f"{float(f'{value:.2g}'):,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def _count(parameters: int) -> str:

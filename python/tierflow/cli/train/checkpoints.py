@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import tierflow
+from tierflow._checkpoint.stored import Stored
 from tierflow.cli.errors import CommandError, reason
 from tierflow.cli.train.team import Team
 
@@ -41,6 +42,33 @@ def _is_unfinished(path: Path) -> bool:
     )
 
 
+def saved_identity(folder: Path) -> dict[str, Any] | None:
+    """That of the run whose checkpoints are there. Reads no weights."""
+    if not (found := find(folder)):
+        return None
+    stored = Stored(found[-1])
+    with stored.interpreting():
+        extra = stored.decode(stored.description["extra"])
+    if not isinstance(extra, dict) or "run" not in extra:
+        raise CommandError(f"{found[-1]} was not saved by tierflow train")
+    identity = dict(extra["run"])
+    # Release 0.1 learnt every token, and its checksum is of tokens that were cut in another way.
+    return identity if "--loss-on" in identity else identity | {"--loss-on": "all", "--data": None}
+
+
+def check_identity(folder: Path, saved: dict[str, Any], ours: dict[str, Any], ranks: int) -> None:
+    for flag in ours | saved:
+        before, now = saved.get(flag), ours.get(flag)
+        if flag == "--data" and before is None:
+            print("note: the checkpoint is from release 0.1, so --data is taken on trust")
+        elif (before or None) != (now or None):
+            flag += " times the ranks" if flag == BATCH_SIZE and ranks > 1 else ""
+            raise CommandError(
+                f"{find(folder)[-1]} was trained with {flag} {before}, not {now}; resume with "
+                "the same, or pass a new --output"
+            )
+
+
 class Checkpoints:
     """`identity` is what a resumed run must share with the first, by flag."""
 
@@ -65,34 +93,24 @@ class Checkpoints:
         return self.folder / f"checkpoint-{step}"
 
     def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
-        """The progress that the newest one holds, or None without one."""
+        """Claims the folder. Returns the progress that the newest one holds, if any."""
+        self._team.on_first(self._claim)
         if not self._found:
             return None
-        self._team.on_first(self._claim)
-        extra = tierflow.load(self._found[-1], model, optimizer)
-        if not isinstance(extra, dict) or "run" not in extra:
-            raise CommandError(f"{self._found[-1]} was not saved by tierflow train")
-        for flag, value in self._identity.items():
-            if (saved := extra["run"].get(flag)) != value:
-                flag += " times the ranks" if flag == BATCH_SIZE and self._team.size > 1 else ""
-                raise CommandError(
-                    f"{self._found[-1]} was trained with {flag} {saved}, not {value}; resume with "
-                    "the same, or pass a new --output"
-                )
-        return extra["progress"]
+        return tierflow.load(self._found[-1], model, optimizer)["progress"]
 
     def start(
         self, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer, progress: Any
     ) -> tierflow.Saving:
         self.settle(wait=True)
-        self._team.on_first(self._claim)
         extra = {
             "run": self._identity,
             "progress": progress,
             "tokenizer_files": self._tokenizer_files,
         }
+        whole = not self._identity["--lora"]
         self._saving = tierflow.save(
-            self.path(step), model, optimizer, extra=extra, background=True
+            self.path(step), model, optimizer, extra=extra, frozen=whole, background=True
         )
         return self._saving
 
@@ -123,8 +141,6 @@ class Checkpoints:
             os.close(self._lock)
 
     def _claim(self) -> None:
-        if self._lock is not None:
-            return
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(self.folder, os.O_RDONLY)

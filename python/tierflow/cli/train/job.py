@@ -1,6 +1,7 @@
 """One run of `tierflow train`. Whatever can be refused is refused before the weights load."""
 
 import argparse
+import math
 import os
 import sys
 import tempfile
@@ -8,26 +9,35 @@ import zlib
 from contextlib import ExitStack, closing, redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 import tierflow
-from tierflow._checkpoint.export import export_alone
 from tierflow._offload.capacity import check_room_to_train
 from tierflow._runtime.transport import find_group
-from tierflow.cli import settings, shape
+from tierflow.cli import adapters, settings, source
 from tierflow.cli.errors import CommandError, reason
-from tierflow.cli.train import DEFAULT_SEQ_LEN, checkpoints, documents, loop, output, source, tokens
-from tierflow.cli.train.batches import Batches
+from tierflow.cli.job_flags import DEFAULT_SEQ_LEN
+from tierflow.cli.plan import fit
+from tierflow.cli.source import Source
+from tierflow.cli.train import checkpoints, loop, output, result
 from tierflow.cli.train.checkpoints import BATCH_SIZE, Checkpoints
-from tierflow.cli.train.source import Source
+from tierflow.cli.train.data import chats, reading
+from tierflow.cli.train.data.batches import Batches, Sequences
+from tierflow.cli.train.data.reading import Data
+from tierflow.cli.train.data.tokens import Encoder
+from tierflow.cli.train.loss import Loss
 from tierflow.cli.train.team import Team
 
 _CHECKPOINT_BYTES_PER_PARAMETER = 12
+# What a resumed run must share with the first, beside the data.
+_FIXED_FLAGS = (
+    "accumulate lr clip_norm seed seq_len weight_decay loss_on no_packing eval_share "
+    "lora lora_alpha lora_dropout lora_targets quantize"
+)
 _say = partial(print, flush=True)
 
 
@@ -44,156 +54,211 @@ def run(args: argparse.Namespace, config: tierflow.Config) -> None:
 
 def _run(args: argparse.Namespace, config: tierflow.Config, ranks: int) -> None:
     origin = _source(args)
-    seq_len = _seq_len(args.seq_len, origin)
-    _check_model(args, config, origin)
-    run_tokens = args.steps * args.accumulate * args.batch_size * seq_len * ranks
-    ids = _read_data(args, origin, seq_len, run_tokens)
+    args.seq_len = source.seq_len(args.seq_len, origin.name, origin.config)
+    config = _check_model(args, config, origin, ranks)
+    saved = checkpoints.saved_identity(args.output) if args.output else None
+    args.loss_on = args.loss_on or (saved["--loss-on"] if saved else "answers")
+    data = _read_data(args, origin, ranks)
+    identity = _identity(args, origin, data, ranks)
+    if saved is not None:
+        checkpoints.check_identity(args.output, saved, identity, ranks)
 
     torch.manual_seed(args.seed)
-    model = origin.load(config)
-    team = Team(model)
-    if team.rank > 0:
-        torch.manual_seed(args.seed + team.rank)  # For dropout of its own.
-    if args.recompute:
-        if hasattr(model, "activation_checkpointing_enable"):
-            model.activation_checkpointing_enable()
-        else:  # The transformers of Python 3.10 has only this name, which version 6 drops.
-            model.gradient_checkpointing_enable()
     with ExitStack() as stack:
+        model = origin.load(config, args.quantize)
         stack.callback(tierflow.close, model)
-        saves = args.output and stack.enter_context(
-            closing(_checkpoints(args, origin, seq_len, ids, team))
+        model = _prepare(args, model)
+        team = Team(model)
+        if team.rank > 0:
+            torch.manual_seed(args.seed + team.rank)  # For dropout of its own.
+        saves = None
+        if args.output is not None:
+            files = _tokenizer_files(origin.tokenizer)
+            saves = Checkpoints(args.output, args.keep, identity, files, team)
+            stack.callback(saves.close)
+        outcome = _train(
+            args, model, data, saves, has_new_batches=bool(saved and not saved["--data"])
         )
-        batches = Batches(ids, seq_len, args.batch_size, args.seed, team.rank, ranks)
-        outcome = _train(args, model, batches, saves)
-        step_tokens = run_tokens // args.steps
-        summary = _summary(args, outcome, step_tokens, str(tierflow.stats(model)))
+        summary = _summary(outcome, str(tierflow.stats(model)))
         if args.output is None:
             _say(f"{summary}\nnot saved: no --output was given")
             return
         # Saving comes first, so that a closed standard output cannot cost the result.
         try:
-            team.on_first(partial(output.save, args.output, partial(_write, model, origin)))
+            result.save(args, config, origin, model, outcome.log)
         finally:
             _say(summary)
     _say(f"saved to {args.output}")
 
 
-def _checkpoints(
-    args: argparse.Namespace, origin: Source, seq_len: int, ids: NDArray[np.int32], team: Team
-) -> Checkpoints:
-    flags = ("accumulate", "lr", "clip_norm", "seed")
-    identity = {f"--{name.replace('_', '-')}": getattr(args, name) for name in flags}
-    identity[BATCH_SIZE] = args.batch_size * team.size
-    identity["--seq-len"] = seq_len
-    identity["--data"] = f"of {len(ids):,} tokens (CRC {zlib.crc32(ids.data):08x})"
-    with tempfile.TemporaryDirectory() as folder:
-        origin.tokenizer.save_pretrained(folder)
-        paths = (path for path in Path(folder).rglob("*") if path.is_file())
-        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-    return Checkpoints(args.output, args.keep, identity, files, team)
-
-
 def _source(args: argparse.Namespace) -> Source:
     if args.model is not None:
-        return source.pretrained(args.model)
-    dtype = settings.DTYPES[args.dtype or "bf16"]
-    return source.random_llama(args.shape, args.seq_len or DEFAULT_SEQ_LEN, dtype)
+        origin = source.pretrained(args.model)
+    else:
+        dtype = settings.DTYPES[args.dtype or "bf16"]
+        origin = source.random_llama(args.shape, args.seq_len or DEFAULT_SEQ_LEN, dtype)
+    if args.chat_template is not None:
+        origin.tokenizer.chat_template = chats.template_named(args.chat_template)
+    return origin
 
 
-def _seq_len(wanted: int | None, origin: Source) -> int:
-    limit = origin.position_limit
-    if wanted is None:
-        return min(DEFAULT_SEQ_LEN, limit or DEFAULT_SEQ_LEN)
-    if limit is not None and wanted > limit:
-        raise CommandError(
-            f"--seq-len {wanted} is more than the {limit} positions of {origin.name}; lower it"
-        )
-    return wanted
-
-
-def _check_model(args: argparse.Namespace, config: tierflow.Config, origin: Source) -> None:
-    skeleton = origin.skeleton()
+def _check_model(
+    args: argparse.Namespace, config: tierflow.Config, origin: Source, ranks: int
+) -> tierflow.Config:
+    """Returns the settings, with a default budget lowered if the activations need the room."""
+    skeleton = source.skeleton(origin.config)
     if args.recompute and not skeleton.supports_gradient_checkpointing:
         raise CommandError(f"{origin.name} cannot recompute activations; drop --recompute")
-    parameters = skeleton.num_parameters()
+    line = f"model: {origin.name}, {(parameters := skeleton.num_parameters()):,} parameters"
+    dtype = config.dtype or skeleton.dtype
+    if args.lora:
+        with torch.device("meta"):
+            adapters.attach(skeleton, args, dtype)
+        line += f", and {skeleton.num_parameters(only_trainable=True):,} in adapters"
+    else:
+        check_room_to_train(skeleton, config)
     if args.output is not None:
-        dtype = settings.DTYPES.get(args.dtype, skeleton.dtype)
+        trained = skeleton.num_parameters(only_trainable=True)
         # While a checkpoint is written, the older ones are still there.
         saves = args.keep + 1 - len(checkpoints.find(args.output)) if args.save_every else 0
-        each = max(dtype.itemsize, saves * _CHECKPOINT_BYTES_PER_PARAMETER)
-        output.check(args.output, parameters * each, args.resume)
-    check_room_to_train(skeleton, config)
-    _say(f"model: {origin.name}, {parameters:,} parameters")
+        written = (trained + parameters * args.merge) * dtype.itemsize
+        needed = max(written, trained * saves * _CHECKPOINT_BYTES_PER_PARAMETER)
+        output.check(args.output, needed, args.resume)
+    config = fit.check_here(skeleton, args, config, ranks)
+    _say(line)
+    return config
 
 
-def _read_data(
-    args: argparse.Namespace, origin: Source, seq_len: int, run_tokens: int
-) -> NDArray[np.int32]:
+def _read_data(args: argparse.Namespace, origin: Source, ranks: int) -> Data:
     if args.data is None:
         _say("data: random bytes")
-        count = max(seq_len, tokens.MINIMUM_TOKENS)
-        return np.random.default_rng(args.seed).integers(shape.BYTE_VALUES, size=count, dtype="i4")
-
-    scratch = args.nvme[0] if args.nvme else None
-    with closing(documents.read(args.data, args.text_field)) as passages:
-        data = tokens.tokenize(passages, origin.tokenizer, run_tokens, scratch)
-    count = len(data.ids)
-    if count < seq_len:
-        raise CommandError(
-            f"{args.data} holds {count:,} tokens, fewer than one sequence of {seq_len:,}; "
-            "add text or lower --seq-len"
-        )
+        return reading.random_bytes(args.seq_len, args.seed)
+    for path in [*args.data, *(args.eval_data or ())]:
+        if ranks > 1 and path.is_fifo():
+            raise CommandError(f"{path} is a pipe, but each rank reads all data; pass a file")
     vocabulary = origin.config.get_text_config().vocab_size
-    if (largest := int(data.ids.max())) >= vocabulary:
-        raise CommandError(
-            f"{args.data} needs token {largest}, but {origin.name} has embeddings for only "
-            f"{vocabulary}; resize them, or save the matching tokenizer with the model"
-        )
+    encoder = Encoder(origin.tokenizer, vocabulary, args.seq_len, args.loss_on == "answers")
+    step_tokens = args.accumulate * args.batch_size * args.seq_len * ranks
+    data = reading.read(args, encoder, args.steps * step_tokens if args.steps else sys.maxsize)
+    example = reading.show(data.training, origin.tokenizer)
+    _say(f"{data.description}\nan example, of which [[this part]] is learnt:\n\n{example}\n")
+    return data
 
-    kind = "JSON Lines" if documents.is_json_lines(args.data, args.text_field) else "plain text"
-    extent = f"{count:,} tokens" if data.whole_file else f"only its first {count:,} tokens"
-    _say(
-        f"data: {args.data} as {kind}, {extent}; "
-        f"this run takes {run_tokens:,} ({run_tokens / count:.3g} passes)"
+
+def _identity(args: argparse.Namespace, origin: Source, data: Data, ranks: int) -> dict[str, Any]:
+    identity = {f"--{name.replace('_', '-')}": getattr(args, name) for name in _FIXED_FLAGS.split()}
+    identity[BATCH_SIZE] = args.batch_size * ranks
+    identity["--data"] = (
+        f"of {data.training.examples_read:,} examples (CRC {data.training.checksum:08x})"
     )
-    return data.ids
+    if args.chat_template is not None:
+        checksum = zlib.crc32(str(origin.tokenizer.chat_template).encode())
+        identity["--chat-template"] = f"of CRC {checksum:08x}"
+    if args.lora:  # Then a checkpoint lacks the model's own weights.
+        identity["--model"] = Path(os.path.abspath(origin.name)).name
+    return identity
+
+
+def _tokenizer_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def _prepare(args: argparse.Namespace, model: PreTrainedModel) -> PreTrainedModel:
+    if args.recompute:
+        if hasattr(model, "activation_checkpointing_enable"):
+            model.activation_checkpointing_enable()
+        else:  # The transformers of Python 3.10 has only this name, which version 6 drops.
+            model.gradient_checkpointing_enable()
+    if args.lora:
+        torch.manual_seed(args.seed)  # However many numbers loading has drawn.
+        model = tierflow.offload(adapters.attach(model, args, model.dtype))
+    return model
+
+
+def _optimizer(args: argparse.Namespace, model: PreTrainedModel) -> torch.optim.Optimizer:
+    groups: dict[float, list[torch.Tensor]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad or not args.lora:
+            decay = args.weight_decay if parameter.dim() > 1 else 0.0
+            groups.setdefault(decay, []).append(parameter)
+    return tierflow.AdamW(
+        [{"params": some, "weight_decay": decay} for decay, some in groups.items()], lr=args.lr
+    )
 
 
 def _train(
-    args: argparse.Namespace, model: PreTrainedModel, batches: Batches, saves: Checkpoints | None
+    args: argparse.Namespace,
+    model: PreTrainedModel,
+    data: Data,
+    saves: Checkpoints | None,
+    has_new_batches: bool,
 ) -> loop.Outcome:
     try:
-        optimizer = tierflow.AdamW(model.parameters(), lr=args.lr, weight_decay=0.0)
+        optimizer = _optimizer(args, model)
         _say(f"device: {model.device}, {str(model.dtype).removeprefix('torch.')}")
-        _say(f"\n{tierflow.stats(model).placement()}\n")
-        recipe = loop.Recipe(args.steps, args.accumulate, args.clip_norm, args.save_every)
-        return loop.Run(model, optimizer, batches, recipe, saves).train()
+        _say(f"\n{settings.GLOSSARY}\n\n{tierflow.stats(model).placement()}\n")
+        with closing(Loss(model)) as loss:
+            if not loss.is_tiled:
+                _say("note: this model computes its loss in its own way, which holds all logits")
+            if not (loss.separates_examples or args.no_packing):
+                _say("note: this model cannot keep packed examples apart, so they are not packed")
+            recipe = _recipe(args, data, Team(model), loss.separates_examples, has_new_batches)
+            return loop.Run(model, optimizer, loss, recipe, saves).train()
     except Exception as error:
         # PyTorch's CPU allocator has no exception type of its own.
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
             raise CommandError(
-                f"no memory for the activations of {batches.batch_size} x {batches.seq_len} tokens "
+                f"no memory for the activations of {args.batch_size} x {args.seq_len} tokens "
                 f"({reason(error)}); lower --batch-size, --seq-len or the memory budget, "
                 "or pass --recompute"
             ) from error
         raise
 
 
-def _write(model: PreTrainedModel, origin: Source, folder: Path) -> None:
-    export_alone(model, folder)
-    origin.tokenizer.save_pretrained(folder)
+def _recipe(
+    args: argparse.Namespace, data: Data, team: Team, can_pack: bool, has_new_batches: bool
+) -> loop.Recipe:
+    packs = can_pack and not args.no_packing
+    deal = partial(Batches, batch_size=args.batch_size, rank=team.rank, ranks=team.size)
+    sequences = Sequences(data.training, args.seq_len, args.seed, packs)
+    step_sequences = args.accumulate * args.batch_size * team.size
+    taken = math.ceil(args.epochs * len(sequences)) if args.epochs else args.steps * step_sequences
+    steps = math.ceil(taken / step_sequences)
+    if args.data is not None:
+        share = data.training.counts["examples"] / data.training.examples_read
+        _say(f"run: {steps:,} steps, {share * taken / len(sequences):.3g} passes over the data")
+    held_out = None
+    if data.held_out is not None:
+        others = Sequences(data.held_out, args.seq_len, args.seed, packs)
+        held_out = deal(others, limit=len(others))
+    return loop.Recipe(
+        batches=deal(sequences, limit=taken),
+        held_out=held_out,
+        schedule=loop.Schedule(steps, args.warmup, args.schedule),
+        accumulate=args.accumulate,
+        clip_norm=args.clip_norm,
+        save_every=args.save_every,
+        eval_every=args.eval_every,
+        has_new_batches=has_new_batches,
+    )
 
 
-def _summary(args: argparse.Namespace, outcome: loop.Outcome, step_tokens: int, stats: str) -> str:
-    progress, count = outcome.progress, outcome.timed_steps * step_tokens
+def _summary(outcome: loop.Outcome, stats: str) -> str:
+    progress = outcome.progress
     lines = [
         f"\n{stats}\n",
-        f"trained: {outcome.timed_steps:,} steps, {count:,} tokens in {outcome.seconds:,.1f} s "
-        f"({count / outcome.seconds:,.0f} tokens/s)",
+        f"trained: {outcome.timed_steps:,} steps, {outcome.tokens:,} tokens in "
+        f"{outcome.seconds:,.1f} s ({outcome.tokens / outcome.seconds:,.0f} tokens/s)",
         f"loss: {progress.loss_before:.4f} before, {outcome.loss_after:.4f} after "
-        f"(on the run's first {outcome.probe_sequences} sequences)",
+        "(on the run's first batches)",
     ]
+    if held_out := outcome.log.values("eval_loss"):
+        (first_step, first), (_, last) = held_out[0], held_out[-1]
+        when = f"at step {first_step:,}" if first_step else "before"
+        lines.append(f"held-out loss: {first:.4f} {when}, {last:.4f} after")
     if progress.skipped_steps:
         lines.append(f"skipped: {progress.skipped_steps:,} steps whose fp16 gradients overflowed")
     return "\n".join(lines)

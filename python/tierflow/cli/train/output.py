@@ -3,12 +3,14 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tierflow._core import CheckpointError, check_checkpoint_path
 from tierflow.cli.errors import CommandError, reason
-from tierflow.cli.train import checkpoints
+from tierflow.cli.train import checkpoints, log
+
+ADAPTER = "adapter"  # Its folder, beside a merged model.
 
 
 def check(folder: Path, needed_bytes: int = 0, resume: bool = False) -> None:
@@ -42,10 +44,13 @@ def check(folder: Path, needed_bytes: int = 0, resume: bool = False) -> None:
         )
 
 
-def save(folder: Path, write: Callable[[Path], None]) -> None:
-    """Calls `write` on `folder`. If that fails, writes elsewhere and raises to say where."""
+def save(folder: Path, write: Callable[[Path], None], *own: str) -> None:
+    """Calls `write` on `folder`. If that fails, writes elsewhere and raises to say where.
+
+    `own` names what this run has saved there already.
+    """
     try:
-        _write_into(folder, write)
+        _write_into(folder, write, own)
         return
     except CommandError:
         raise
@@ -63,13 +68,14 @@ def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
 
 
-def _foreign_entry(folder: Path) -> Path | None:
+def _foreign_entry(folder: Path, own: Sequence[str] = ()) -> Path | None:
     patterns = (checkpoints.NAME, checkpoints.HIDDEN_NAME)
     entries = sorted(folder.iterdir()) if folder.is_dir() else []
+    entries = [one for one in entries if one.name not in (log.NAME, *own)]
     return next((one for one in entries if not any(p.fullmatch(one.name) for p in patterns)), None)
 
 
-def _write_into(folder: Path, write: Callable[[Path], None]) -> None:
+def _write_into(folder: Path, write: Callable[[Path], None], own: Sequence[str]) -> None:
     """Through a hidden folder, so that a run which is killed meanwhile can be resumed."""
     partial = folder / ".export.partial"
     if checkpoints.find(folder):  # Then this run holds the folder's lock.
@@ -78,13 +84,13 @@ def _write_into(folder: Path, write: Callable[[Path], None]) -> None:
     partial.mkdir(parents=True)
     try:
         write(partial)
-        if _foreign_entry(folder):
+        if _foreign_entry(folder, own):
             raise FileExistsError("files appeared in it during the run")
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
     try:
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+        for path in sorted(partial.iterdir(), key=lambda path: path.name.endswith("config.json")):
             # This copies where the mount cannot rename.
             shutil.move(path, folder / path.name, copy_function=shutil.copyfile)
     except OSError as error:

@@ -13,5 +13,6 @@ class Team:
         self.rank, self.size = ranks.rank, ranks.size
         self.gather, self.on_first = ranks.gather, ranks.on_first
 
-    def mean(self, value: float) -> float:
-        return float(sum(self.gather(value)) / self.size)
+    def sum(self, *values: float) -> list[float]:
+        """Each of them over the ranks."""
+        return [sum(column) for column in zip(*self.gather(values), strict=True)]

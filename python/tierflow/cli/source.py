@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import (
@@ -20,8 +21,9 @@ from transformers import (
 )
 
 import tierflow
-from tierflow.cli import shape
+from tierflow.cli import adapters, shape
 from tierflow.cli.errors import CommandError, reason
+from tierflow.cli.job_flags import DEFAULT_SEQ_LEN
 
 
 @dataclass(frozen=True)
@@ -31,26 +33,32 @@ class Source:
     tokenizer: PreTrainedTokenizerBase
     pretrained: bool
 
-    @property
-    def position_limit(self) -> int | None:
-        text = self.config.get_text_config()
-        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-        return limit if limit and limit > 0 else None
-
-    def skeleton(self) -> PreTrainedModel:
-        return skeleton(self.config)
-
-    def load(self, config: tierflow.Config) -> PreTrainedModel:
+    def load(self, config: tierflow.Config, quantize: str | None = None) -> PreTrainedModel:
         """A checkpoint is read in its own type, so no bit of it is lost."""
         if not self.pretrained:
             with tierflow.init(config=config):
                 return _random(self.config)
-        kwargs = {"dtype": "auto", "trust_remote_code": False}
+        kwargs: dict[str, Any] = {"dtype": "auto", "trust_remote_code": False}
+        if quantize is not None:
+            kwargs["dtype"] = config.dtype or self.config.dtype or torch.float32
+            kwargs["quantization_config"] = adapters.quantization(quantize, kwargs["dtype"])
         with _loading(f"the weights of {self.name}"):
             model: PreTrainedModel = tierflow.from_pretrained(
                 AutoModelForCausalLM, self.name, config=config, model_kwargs=kwargs
             )
         return model
+
+
+def seq_len(wanted: int | None, name: str, config: PreTrainedConfig) -> int:
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    if not limit or limit <= 0:
+        return wanted or DEFAULT_SEQ_LEN
+    if wanted is not None and wanted > limit:
+        raise CommandError(
+            f"--seq-len {wanted} is more than the {limit} positions of {name}; lower it"
+        )
+    return wanted or min(DEFAULT_SEQ_LEN, int(limit))
 
 
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
@@ -85,12 +93,12 @@ def pretrained(name: str) -> Source:
     return Source(name, config, tokenizer, pretrained=True)
 
 
-def random_llama(parameters: int, seq_len: int, dtype: torch.dtype) -> Source:
+def random_llama(parameters: int, positions: int, dtype: torch.dtype) -> Source:
     try:
         config = shape.llama_config(parameters)
     except ValueError as error:
         raise CommandError(f"{error}; raise --shape, for example to 1M") from error
-    config.max_position_embeddings = max(config.max_position_embeddings, seq_len)
+    config.max_position_embeddings = max(config.max_position_embeddings, positions)
     config.dtype = dtype
     name = f"random Llama ({config.num_hidden_layers} layers of width {config.hidden_size})"
     return Source(name, config, shape.byte_tokenizer(), pretrained=False)

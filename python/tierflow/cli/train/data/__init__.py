@@ -1,0 +1,1 @@
+"""From data files to batches: `files`, `shapes`, `chats`, `tokens`, `sample` and `batches`."""
