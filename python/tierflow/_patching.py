@@ -25,7 +25,7 @@ Undo = Callable[[], object]
 
 @dataclass(frozen=True)
 class Patch:
-    """A function or method that gets a wrapper.
+    """A function, method or property that gets a wrapper.
 
     `parameters` are the leading ones that the wrapper relies on. If they have changed or the target
     is gone, a call that involves an offloaded model raises instead: a call of `entry`, which is the
@@ -162,9 +162,13 @@ def _wrap(module: str, name: str, wrapper: Wrapper) -> Undo:
     owner, attribute, stock = _find(module, name)
     is_inherited, active = attribute not in vars(owner), True
 
-    @functools.wraps(stock, updated=() if isinstance(stock, type) else ("__dict__",))
-    def wrapped(*args: Any, **options: Any) -> Any:
-        return wrapper(stock, *args, **options) if active else stock(*args, **options)
+    function: Any = stock.fget if isinstance(stock, property) else stock
+
+    @functools.wraps(function, updated=() if isinstance(stock, type) else ("__dict__",))
+    def call(*args: Any, **options: Any) -> Any:
+        return wrapper(function, *args, **options) if active else function(*args, **options)
+
+    wrapped = stock.getter(call) if isinstance(stock, property) else call
 
     def undo() -> None:
         """If another library has wrapped ours since, ours stays there and only forwards."""

@@ -182,6 +182,19 @@ def ignored_by_data_parallel(model: torch.nn.Module) -> set[str]:
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    """`named_children` skips a child's second name."""
+    return module._modules
+
+
+def customises_loading(module: torch.nn.Module) -> bool:
+    """Whether its own code sees a state_dict that is loaded. Hooks can be set, but not listed."""
+    stock = torch.nn.Module._load_from_state_dict
+    return type(module)._load_from_state_dict is not stock or bool(
+        module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    )
+
+
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     """`torch.compile` wraps a model, and so prefixes its names. Nothing public unwraps it."""
     return getattr(model, "_orig_mod", model)

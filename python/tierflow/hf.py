@@ -2,19 +2,26 @@
 
 import dataclasses
 import os
+import pathlib
 from typing import Any
 
+import safetensors.torch
 import torch
 import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from tierflow._checkpoint.entries import entries_of, identity
+from tierflow._checkpoint.files import check_mount
+from tierflow._checkpoint.libraries import is_peft_model
 from tierflow._checkpoint.load import load
-from tierflow._checkpoint.save import save
+from tierflow._checkpoint.save import Keeps, may_have_changed, save_chosen
+from tierflow._checkpoint.stored import bare_optimizer
 from tierflow._config.settings import Config
 from tierflow._core import CheckpointError, ConfigError, UsageError
 from tierflow._offload.members import members_of
 from tierflow._offload.model import offload
 from tierflow._optim.optimizers import Offloaded, take_over
+from tierflow._torch import uncompiled
 
 __all__ = ["Trainer"]
 
@@ -83,6 +90,8 @@ class Trainer(transformers.Trainer):
     def _wrap_model(self, model: Any, training: bool = True, *args: Any, **kwargs: Any) -> Any:
         """The first call after the optimizer is made, by whichever subclass."""
         if training:
+            if self.args.save_strategy != "no":
+                check_mount(self.args.output_dir, _write_weights)
             offload(self.model)  # Adopts what was added since, such as an adapter.
             take_over(self.optimizer)
         return super()._wrap_model(model, training, *args, **kwargs)
@@ -107,9 +116,10 @@ class Trainer(transformers.Trainer):
         return offload(model, config=config)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        # An adapter's base is not saved, here as in the stock checkpoint.
-        has_adapter = bool(getattr(self.model, "peft_config", None))
-        save(os.path.join(output_dir, _STATE), self.model, self.optimizer, frozen=not has_adapter)
+        optimizer = bare_optimizer(self.optimizer)
+        states = [(optimizer, optimizer.state_dict())]
+        keeps = _stock_choice(uncompiled(self.model))
+        save_chosen(os.path.join(output_dir, _STATE), self.model, states, None, keeps)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), os.path.join(output_dir, SCHEDULER_NAME))
 
@@ -147,6 +157,25 @@ def _load_into_ram(args: Any) -> None:
     """TRL would fill the GPU with a model that it loads, and give the rest Accelerate's hooks."""
     if isinstance(args, transformers.TrainingArguments) and hasattr(args, "model_init_kwargs"):
         args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
+
+
+def _write_weights(folder: pathlib.Path) -> None:
+    safetensors.torch.save_file({"weight": torch.zeros(1, device="cpu")}, folder / "trial")
+
+
+def _stock_choice(model: Any) -> Keeps:
+    """All of a model or, as in the stock checkpoint, its adapters without the base.
+
+    Beside an adapter's own weights, trained or not, PEFT saves embeddings that were resized.
+    """
+    if not (is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)):
+        return lambda *_: True
+    from peft import get_peft_model_state_dict
+
+    state = entries_of(model)
+    adapters = [get_peft_model_state_dict(model, state.copy(), name) for name in model.peft_config]
+    chosen = {identity(one) for adapter in adapters for one in adapter.values()}
+    return lambda _, tensor: identity(tensor) in chosen or may_have_changed(tensor)
 
 
 def _state_in(checkpoint: str) -> str | None:

@@ -1,30 +1,32 @@
 """A Lightning strategy that offloads. docs/trainers/lightning.md describes it."""
 
 import dataclasses
-import io
+import functools
 import os
+import pathlib
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.plugins import HalfPrecision
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import HalfPrecision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from tierflow._checkpoint.load import load
-from tierflow._checkpoint.save import save
+from tierflow import _patching
+from tierflow._checkpoint import files, lightning_folder, stepwise
 from tierflow._checkpoint.scratch import file_backed, read_along
-from tierflow._checkpoint.stored import bare_optimizer
+from tierflow._checkpoint.stored import is_checkpoint
 from tierflow._config.settings import Config
 from tierflow._core import CheckpointError, ConfigError, UsageError
 from tierflow._offload.building import init
-from tierflow._offload.members import members_of, settle
+from tierflow._offload.members import members_of, only_session, settle
 from tierflow._offload.model import offload
 from tierflow._offload.ranks import serve_others
 from tierflow._optim.optimizers import take_over
-from tierflow._params.foreign import packed_in
 
 __all__ = ["Strategy"]
 
@@ -41,7 +43,9 @@ class Strategy(DDPStrategy):
         self._config = settle(config, settings, None)
         self._has_settings = config is not None or bool(settings)
         self._state_dict: dict[str, Any] = {}  # As last given to Lightning for a checkpoint.
-        self._loaded_path: Path = ""
+        # The tuner asks about the strategy before any module is offloaded.
+        _patching.hold()
+        weakref.finalize(self, _patching.release)
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -71,10 +75,10 @@ class Strategy(DDPStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        if self.world_size == 1:
-            # It would put the batches in another order than that of a run without this strategy.
-            trainer._accelerator_connector.use_distributed_sampler = False
         is_fitting = trainer.state.fn == TrainerFn.FITTING
+        if is_fitting and not self._has_plugin and not getattr(trainer, "fast_dev_run", False):
+            for callback in trainer.checkpoint_callbacks:
+                _check_destination(callback)
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(self._module)
         self.model_to_device()
@@ -160,78 +164,101 @@ class Strategy(DDPStrategy):
         self._state_dict = dict(state_dict)
         return state_dict
 
-    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """The first one streams, and is not in Lightning's part of a checkpoint."""
-        is_first = bare_optimizer(optimizer) is self._streamed_optimizer()
-        return {} if is_first else super().optimizer_state(optimizer)
-
-    def _streamed_optimizer(self) -> torch.optim.Optimizer | None:
-        first = next(iter(self.optimizers), None)
-        is_stand_in = type(first).__name__ == "_MockOptimizer"
-        return None if is_stand_in else first
+    @property
+    def _has_plugin(self) -> bool:
+        return type(self.checkpoint_io) is not TorchCheckpointIO
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
     ) -> None:
         path, given, self._state_dict = os.fspath(filepath), self._state_dict, {}
-        if "://" in path or storage_options is not None:
-            raise CheckpointError(
-                f"cannot save to {path}: tierflow streams to a local or mounted folder, and takes "
-                "no storage_options"
-            )
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        if "optimizer_states" not in checkpoint:
-            self._save_weights(checkpoint, path)
+        if self._has_plugin:
+            # It gets what it would get from a plain run. Its path may be a URL.
+            folder = self._module.trainer.default_root_dir if "://" in path else _folder_of(path)
+            if (
+                plain := self._as_plain(checkpoint, "." if "://" in folder else folder)
+            ) is not None:
+                self.checkpoint_io.save_checkpoint(plain, filepath, storage_options=storage_options)
             return
-        # What a hook has changed is not the module's state, and has to be kept beside it.
-        if _same_entries(checkpoint.get("state_dict", {}), given):
-            checkpoint = {**checkpoint, "state_dict": None}
-        rest = io.BytesIO()
-        torch.save(checkpoint, rest)
-        # A folder cannot take the place of an earlier run's file in one step.
-        target = f"{path}.new" if self.broadcast(os.path.isfile(path)) else path
-        module, extra = self._module, {"lightning": rest.getvalue()}
-        save(target, module, self._streamed_optimizer(), extra=extra, frozen=not packed_in(module))
-        if target != path and self.is_global_zero:
-            os.remove(path)
-            os.rename(target, path)
+        _refuse_remote(path, storage_options)
+        if "optimizer_states" in checkpoint:
+            with self._in_place_of_a_file(pathlib.Path(path)):
+                lightning_folder.write(path, self._module, self.optimizers, checkpoint, given)
+        elif (plain := self._as_plain(checkpoint, _folder_of(path))) is not None:
+            # An ordinary Lightning file. The stock way would make all of it in RAM, twice.
+            files.replace(pathlib.Path(path), functools.partial(torch.save, plain))
 
-    def _save_weights(self, checkpoint: dict[str, Any], path: str) -> None:
-        """An ordinary Lightning file. The stock way would make all of it in RAM, twice."""
-        if not self.is_global_zero:
-            read_along(checkpoint["state_dict"])
-            return
-        weights = file_backed(checkpoint["state_dict"], os.path.dirname(path) or ".")
-        torch.save({**checkpoint, "state_dict": weights}, f"{path}.partial")
-        os.replace(f"{path}.partial", path)
+    def _as_plain(self, checkpoint: dict[str, Any], folder: str) -> dict[str, Any] | None:
+        """On the rank that writes, the same with real tensors."""
+        if self.is_global_zero:
+            return file_backed(checkpoint, folder)
+        read_along(checkpoint)
+        return None
+
+    @contextmanager
+    def _in_place_of_a_file(self, path: pathlib.Path) -> Iterator[None]:
+        """A file at the path waits beside it, until the folder that replaces it is whole."""
+        aside = path.with_name(f"{path.name}.old")
+        moves = self.is_global_zero and path.is_file()
+        only_session(self._module).ranks.on_first(lambda: moves and files.move(path, aside))
+        try:
+            yield
+        except BaseException:
+            if moves and not path.exists():
+                files.move(aside, path)
+            raise
+        if moves:
+            aside.unlink()
 
     def load_checkpoint(
         self, checkpoint_path: Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        if os.path.isfile(checkpoint_path):
-            return dict(torch.load(checkpoint_path, "cpu", weights_only=weights_only, mmap=True))
-        if not os.path.isdir(checkpoint_path):
-            return super().load_checkpoint(os.fspath(checkpoint_path), weights_only)
+        path = os.fspath(checkpoint_path)
+        if os.path.isdir(path) and (is_checkpoint(path) or not self._has_plugin):
+            return lightning_folder.read(path, weights_only)
+        if os.path.isfile(path) and not self._has_plugin:
+            return dict(torch.load(path, "cpu", weights_only=weights_only, mmap=True))
+        return super().load_checkpoint(path, weights_only)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if (stored := lightning_folder.origin_of(checkpoint)) is None:
+            super().load_model_state_dict(checkpoint, strict)
+            return
         self.model_to_device()
-        extra = load(checkpoint_path, self._module)
-        if not isinstance(extra, dict) or "lightning" not in extra:
-            raise CheckpointError(
-                f"{checkpoint_path} has no state of a Lightning Trainer; its weights are loaded, "
-                "so leave ckpt_path out"
-            )
-        checkpoint = torch.load(io.BytesIO(extra["lightning"]), "cpu", weights_only=weights_only)
-        if checkpoint["state_dict"] is None:
-            checkpoint["state_dict"] = self._module.state_dict(keep_vars=True)
-        self._loaded_path = checkpoint_path
-        return dict(checkpoint)
+        resumes = self._module.trainer.state.fn == TrainerFn.FITTING
+        stepwise.load_model(stored, self._module, checkpoint["state_dict"], strict, resumes)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            if state:
-                optimizer.load_state_dict(state)
-            else:
-                load(self._loaded_path, self._module, optimizer)
+        states = list(zip(self.optimizers, checkpoint["optimizer_states"], strict=False))
+        if (stored := lightning_folder.origin_of(checkpoint)) is not None:
+            stepwise.load_optimizers(stored, self._module, states)
+            return
+        for optimizer, state in states:
+            optimizer.load_state_dict(state)
 
 
-def _same_entries(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    return one.keys() == other.keys() and all(one[key] is other[key] for key in one)
+def _folder_of(path: str) -> str:
+    return os.path.dirname(path) or "."
+
+
+def _refuse_remote(path: str, storage_options: Any = None) -> None:
+    if "://" in path or storage_options is not None:
+        raise CheckpointError(
+            f"cannot save to {path}: tierflow streams to a local or mounted folder, and takes "
+            "no storage_options; for anything else, give the Trainer a CheckpointIO plugin"
+        )
+
+
+def _check_destination(callback: object) -> None:
+    if not isinstance(callback, ModelCheckpoint) or callback.dirpath is None:
+        return
+    if callback.save_top_k == 0 and not callback.save_last:
+        return
+    _refuse_remote(os.fspath(callback.dirpath))
+    # Where it cannot link, Lightning copies, which fails for a folder.
+    links = callback.save_last == "link" and not callback.save_weights_only
+    files.check_mount(callback.dirpath, _make_link if links else None)
+
+
+def _make_link(folder: pathlib.Path) -> None:
+    (folder / "last.ckpt").symlink_to("best.ckpt")

@@ -1,20 +1,24 @@
 """Writes a Hugging Face folder, with one shard in RAM at a time."""
 
+import contextlib
+import functools
 import json
 import os
 import pathlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import BinaryIO, NoReturn
 
 import torch
 
-from tierflow._checkpoint import hugging_face
-from tierflow._checkpoint.stored import TYPES, Path, Stored, rounded
+from tierflow._checkpoint import files, libraries
+from tierflow._checkpoint.entries import entries_of
+from tierflow._checkpoint.stored import TYPE_NAMES, TYPES, Path, Stored, rounded
 from tierflow._config.settings import parse_dtype
 from tierflow._core import CheckpointError
 from tierflow._offload.members import members_of
+from tierflow._params.foreign import packed_in
 from tierflow._params.materialize import push
 from tierflow._params.parameters import record_of
 from tierflow._runtime.sources import CPU
@@ -29,8 +33,8 @@ Tensors = dict[str, torch.Tensor]
 class _Source:
     layouts: Tensors  # On the meta device, in the types to be written.
     read: Callable[[str], torch.Tensor]
+    format: libraries.Format
     model: torch.nn.Module | None  # For the original names of its tensors.
-    description: dict[str, Any] | None
 
 
 def export(
@@ -39,7 +43,7 @@ def export(
     """Writes the weights of a model or a checkpoint as `save_pretrained` would. Replaces nothing.
 
     `dtype` defaults to each parameter's compute type. "fp32" gives the masters. All ranks of a
-    model call, and rank 0 writes.
+    model call, and rank 0 writes. What would not load back as the same model is refused.
     """
     members = members_of(source) if isinstance(source, torch.nn.Module) else []
     if not members:
@@ -55,32 +59,58 @@ def export(
 def export_alone(
     source: torch.nn.Module | Path, folder: Path, dtype: str | torch.dtype | None = None
 ) -> None:
-    import safetensors
-
     wanted, folder = parse_dtype("dtype", dtype), pathlib.Path(os.path.expanduser(folder))
-    for name in (*folder.glob("config.json"), *folder.glob("model*.safetensors*")):
-        raise CheckpointError(f"{name} exists; export to a new folder")
     is_model = isinstance(source, torch.nn.Module)
     origin = _of_model(source, wanted) if is_model else _of_checkpoint(source, wanted)  # type: ignore[arg-type]
+    for name in (*folder.glob("config.json"), *folder.glob(f"{origin.format.stem}*.safetensors*")):
+        raise CheckpointError(f"{name} exists; export to a new folder")
 
     written: list[pathlib.Path] = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with torch.no_grad():
-            for path in _write(origin, folder, written):
-                _sync(path)
-        _sync(folder)
+            for name, write in _contents(origin):
+                files.write_new(folder / name, write)
+                written.append(folder / name)
+                del write
     except BaseException as error:
         for path in written:
-            path.unlink(missing_ok=True)
-        if isinstance(error, OSError | safetensors.SafetensorError):
+            with contextlib.suppress(OSError):
+                path.unlink()
+        if isinstance(error, OSError):
             raise CheckpointError(f"cannot export to {folder}: {error}") from error
         raise
+    try:
+        files.sync_folder(folder)
+    except OSError as error:
+        raise CheckpointError(f"{folder} is written, but not synced: {error}") from error
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise CheckpointError(f"cannot export this model, since {reason}")
+
+
+def _checked_skeleton(layouts: Tensors, form: libraries.Format) -> torch.nn.Module | None:
+    for key, one in layouts.items():
+        if one.dtype not in TYPE_NAMES:
+            _refuse(f"{key} is {one.dtype}; write it with save_pretrained")
+    skeleton = form.skeleton()
+    if skeleton is not None and (difference := libraries.difference(layouts, skeleton)):
+        _refuse(
+            f"it would load as another: {difference}. Bring the two in line, or keep it with "
+            "tierflow.save"
+        )
+    return skeleton
 
 
 def _of_model(model: torch.nn.Module, dtype: torch.dtype | None) -> _Source:
     model = uncompiled(model)
-    tensors = model.state_dict(keep_vars=True)
+    tensors = entries_of(model)
+    form = libraries.Format(libraries.describe(model, tensors), type(model))
+    if reason := form.refusal():
+        _refuse(reason)
+    if packed := packed_in(model):
+        _refuse(f"only its quantiser can write {min(packed)}; use save_pretrained")
     layouts = {}
     for key, one in tensors.items():
         if isinstance(one, torch.Tensor):
@@ -95,14 +125,17 @@ def _of_model(model: torch.nn.Module, dtype: torch.dtype | None) -> _Source:
             tensor = record.master()
         return torch.empty_like(layout, device=CPU).copy_(tensor)
 
-    description = hugging_face.describe(model)
-    return _Source(layouts, read, model if description else None, description)
+    _checked_skeleton(layouts, form)
+    return _Source(layouts, read, form, model)
 
 
 def _of_checkpoint(path: Path, dtype: torch.dtype | None) -> _Source:
     stored = Stored(path)
     layouts, keys, own_types = {}, {}, {}
     with stored.interpreting():
+        form = libraries.Format(stored.description)
+        if reason := form.refusal():
+            _refuse(reason)
         for key, entry in stored.description["model"].items():
             if isinstance(entry, dict) and "left_out" in entry:
                 raise CheckpointError(
@@ -114,65 +147,54 @@ def _of_checkpoint(path: Path, dtype: torch.dtype | None) -> _Source:
                 own = own_types[key] = TYPES.get(stored.description["parameters"].get(key))
                 layout = stored.layout(keys[key])
                 layouts[key] = layout.to(dtype or own) if own else layout
-        description = stored.description["transformers"]
-        model = description and hugging_face.skeleton(description)
+        model = _checked_skeleton(layouts, form)
 
     def read(key: str) -> torch.Tensor:
         values, wanted = stored.read(keys[key]), layouts[key].dtype
         return rounded(values, wanted) if wanted == own_types[key] else values.to(wanted)
 
-    return _Source(layouts, read, model, description)
+    return _Source(layouts, read, form, model)
 
 
-def _write(
-    source: _Source, folder: pathlib.Path, written: list[pathlib.Path]
-) -> Iterator[pathlib.Path]:
-    """Gives each file once it is written. A folder does not load until it has config.json."""
-    from safetensors.torch import save_file
-
-    skipped = set(source.description["skipped"] if source.description else ())
-    layouts = {key: layout for key, layout in source.layouts.items() if key not in skipped}
+def _contents(source: _Source) -> Iterator[tuple[str, files.Write]]:
+    """Each file's name, and what writes it. A folder does not load until it has config.json."""
+    form = source.format
+    layouts = {key: layout for key, layout in source.layouts.items() if key not in form.skipped}
     shards = list(_shards(layouts))
-    files = {}
+    holders = {}
     for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        written.append(folder / f"model{suffix}.safetensors")
+        name = f"{form.stem}{suffix}.safetensors"
         tensors = {uncompiled_name(key): source.read(key) for key in shard}
-        if source.model is not None:
-            tensors = hugging_face.with_original_names(source.model, tensors)
-        save_file(tensors, written[-1], {"format": "pt"})
-        files.update(dict.fromkeys(tensors, written[-1].name))
+        if form.is_transformer and source.model is not None:
+            tensors = libraries.with_original_names(source.model, tensors)
+        holders.update(dict.fromkeys(tensors, name))
+        yield name, functools.partial(files.write_safetensors, tensors)
         del tensors
-        yield written[-1]
 
     texts = {}
     if len(shards) > 1:
         metadata = {"total_size": sum(layout.nbytes for layout in layouts.values())}
-        texts["model.safetensors.index.json"] = {"metadata": metadata, "weight_map": files}
-    if source.description:
-        main = max(layouts.values(), key=lambda one: one.numel() * one.is_floating_point())
-        texts |= hugging_face.configurations(source.description, main.dtype)
-    for name, content in texts.items():
-        written.append(folder / name)
-        written[-1].write_text(json.dumps(content, indent=2) + "\n")
-        yield written[-1]
+        texts[f"{form.stem}.safetensors.index.json"] = {"metadata": metadata, "weight_map": holders}
+    main = max(layouts.values(), key=lambda one: one.numel() * one.is_floating_point())
+    for name, content in (texts | form.configurations(main.dtype)).items():
+        yield name, functools.partial(_write_json, content)
+
+
+def _write_json(content: object, file: BinaryIO) -> None:
+    file.write(json.dumps(content, indent=2).encode() + b"\n")
 
 
 def _shards(layouts: Tensors) -> Iterator[Tensors]:
     """A layer stays whole, since its original format may join or split its tensors."""
     shard: Tensors = {}
-    for _, keys in groupby(layouts, hugging_face.layer_of):
+    size_bytes = 0
+    for _, keys in groupby(layouts, libraries.layer_of):
         layer = {key: layouts[key] for key in keys}
-        if shard and sum(layout.nbytes for layout in (shard | layer).values()) > SHARD_BYTES:
+        layer_bytes = sum(layout.nbytes for layout in layer.values())
+        if shard and size_bytes + layer_bytes > SHARD_BYTES:
             yield shard
-            shard = {}
+            shard, size_bytes = {}, 0
         shard |= layer
+        size_bytes += layer_bytes
     yield shard
-
-
-def _sync(path: pathlib.Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Matches a checkpoint with a model and its optimizer. Nothing changes until all is checked."""
+"""Matches a checkpoint with a model and its optimizers. Nothing changes until all is checked."""
 
 import copy
 from collections.abc import Iterator
@@ -7,55 +7,56 @@ from typing import Any, NoReturn
 
 import torch
 
+from tierflow._checkpoint.entries import assign, entries_of, identity, keys_of, plainly_loaded
+from tierflow._checkpoint.lazy import after_load, is_master, put_weight
+from tierflow._checkpoint.optimizers import Resumption, saved_state_dict
 from tierflow._checkpoint.stored import (
+    Optimizers,
     Path,
     Stored,
-    bare_optimizer,
-    identity,
+    as_list,
     optimizer_kind,
     rounded,
 )
-from tierflow._core import CheckpointError, Field
+from tierflow._core import CheckpointError
 from tierflow._offload.members import only_session
-from tierflow._optim import state as _state
-from tierflow._optim.optimizers import Offloaded
 from tierflow._params.adopt import record_excluded
 from tierflow._params.foreign import packed_in
-from tierflow._params.materialize import pull
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
-from tierflow._runtime.sources import CPU
-from tierflow._tensor.handle import field_handle
 from tierflow._torch import uncompiled
 
 
-def load(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Any:
+def load(path: Path, model: torch.nn.Module, optimizer: Optimizers = None) -> Any:
     """Restores what `save` wrote, under any placement, and returns its `extra`.
 
-    A damaged or foreign checkpoint raises `CheckpointError`, and nothing changes.
+    `optimizer` may be a list of them, in the order that `save` had. A damaged or foreign checkpoint
+    raises `CheckpointError`, and nothing changes.
     """
     session = only_session(model)
     session.end_save()
-    stored = Stored(path)
+    stored, optimizers = Stored(path), as_list(optimizer)
     with torch.inference_mode(False), torch.no_grad():
         record_excluded(one for one in model.parameters() if one.requires_grad)
         with stored.interpreting():
-            weights = _Weights(stored, uncompiled(model), resumes=optimizer is not None)
-            state = optimizer and _State(stored, bare_optimizer(optimizer), weights)
-            extra = stored.decode(stored.description["extra"])
+            weights = _Weights(stored, uncompiled(model), resumes=bool(optimizers))
+            states = _match_optimizers(stored, optimizers, weights)
+        extra = stored.extra()
         session.reserve((record, 0) for record, one in weights.copied.items() if one.has_master)
 
+        moments = {record: key for state in states for record, key in state.streamed.items()}
         records = [
-            record.named(one.key, bool(state and record in state.records), one.has_master)
+            record.named(one.key, moments.pop(record, None) is not None, one.has_master)
             for record, one in weights.streamed.items()
         ]
+        records += [record.named(key, True, False, False) for record, key in moments.items()]
         for record in (*weights.streamed, *weights.copied):
             record.before_weight_changes()
         session.make_room()
         with weights.others_on_trial(), session.leases.alone():
             session.runtime.load(stored.checkpoint, records)
         weights.finish()
-        if state:
+        for state in states:
             state.finish()
     return extra
 
@@ -76,12 +77,12 @@ class _Weights:
     def __init__(self, stored: Stored, model: torch.nn.Module, resumes: bool) -> None:
         self.streamed: dict[Record, _Weight] = {}
         self.copied: dict[Record, _Weight] = {}
-        self.keys: dict[int, str] = {}  # By `identity`.
         self._stored = stored
         self._model = model
         self._resumes = resumes
         # An entry that stays as it is gets copied to itself, which moves nothing.
-        self._state = model.state_dict(keep_vars=True)
+        self._state = entries_of(model)
+        self.keys = keys_of(model, self._state)
 
         entries = stored.description["model"]
         if absent := [key for key in self._state if key not in entries]:
@@ -92,13 +93,15 @@ class _Weights:
             if not isinstance(value, torch.Tensor) or key.endswith("_extra_state"):
                 self._state[key] = stored.decode(entries[key])
                 continue
-            first = self.keys.setdefault(identity(value), key)
+            first = self.keys[identity(value)]
             if first == key:
                 self._match(key, value, entries[key])
             elif entries[first] != entries[key]:
                 _refuse(stored, f"{first} and {key} are tied in the model, and not there")
             else:
                 self._state[key] = self._state[first]
+        plain = plainly_loaded(model).items()
+        self._done = packed_in(model) | {key for key, one in plain if self._state.get(key) is one}
 
     def _match(self, key: str, tensor: torch.Tensor, entry: dict[str, Any]) -> None:
         stored = self._stored
@@ -118,10 +121,8 @@ class _Weights:
         if (record := record_of(tensor)) is None:
             self._state[key] = rounded(stored.read(entry["tensor"]), tensor.dtype)
             return
-        is_master = saved.dtype == torch.float32 != tensor.dtype
-        weight = _Weight(
-            tensor, entry["tensor"], is_master and (self._resumes or tensor.requires_grad)
-        )
+        has_master = is_master(saved, tensor) and (self._resumes or tensor.requires_grad)
+        weight = _Weight(tensor, entry["tensor"], has_master)
         if tensor.is_contiguous() and saved.dtype in (torch.float32, tensor.dtype):
             self.streamed[record] = weight
         else:
@@ -131,7 +132,7 @@ class _Weights:
     @contextmanager
     def others_on_trial(self) -> Iterator[None]:
         """Loads what has no record, which the model may refuse, and undoes that on any error."""
-        before = self._model.state_dict(keep_vars=True)
+        before = entries_of(self._model)
         for key, value in before.items():
             if not isinstance(value, torch.Tensor):
                 before[key] = copy.deepcopy(value)
@@ -148,78 +149,44 @@ class _Weights:
             raise
 
     def _assign(self, state: dict[str, Any]) -> None:
-        state, packed = copy.copy(state), packed_in(self._model)
-        for key in packed & state.keys():
-            del state[key]
-        self._model.load_state_dict(state, strict=not packed)
+        # The keys have been compared, and a `state_dict` method may leave some of the model's out.
+        assign(self._model, state, self._done, strict=False)
 
     def finish(self) -> None:
-        for record, weight in self.copied.items():
+        for weight in self.copied.values():
             assert weight.values is not None
-            record.clear(Field.remainder)
-            values = weight.values if weight.has_master else rounded(weight.values, record.dtype)
-            record.fill(values, weight.has_master)
-        for record, weight in (self.streamed | self.copied).items():
-            pull(weight.tensor, record)
+            put_weight(weight.tensor, weight.values, weight.has_master)
+        for record, weight in self.streamed.items():
+            after_load(weight.tensor, record)
         self._assign(self._state)  # Again, for hooks that look at the weights.
 
 
-class _State:
-    """The optimizer's state_dict, with handles for the moments that the runtime loads."""
-
-    def __init__(self, stored: Stored, optimizer: torch.optim.Optimizer, weights: _Weights) -> None:
-        saved = stored.description["optimizer"]
-        if saved is None:
-            _refuse(stored, "it was saved without an optimizer")
+def _match_optimizers(
+    stored: Stored, optimizers: list[torch.optim.Optimizer], weights: _Weights
+) -> list[Resumption]:
+    if not optimizers:
+        return []
+    if not (described := stored.optimizers()):
+        _refuse(stored, "it was saved without an optimizer")
+    if len(described) != len(optimizers):
+        _refuse(stored, f"it holds {len(described)} optimizer(s), not {len(optimizers)}")
+    streamed = {record: one.key for record, one in weights.streamed.items()}
+    states = []
+    for saved, optimizer in zip(described, optimizers, strict=True):
         if saved["kind"] != optimizer_kind(optimizer):
             _refuse(stored, f"its optimizer is {saved['kind']}, not {optimizer_kind(optimizer)}")
         groups = stored.decode(saved["groups"])
         if len(groups) != len(optimizer.param_groups):
             counts = f"{len(groups)} parameter groups, not {len(optimizer.param_groups)}"
             _refuse(stored, f"its optimizer has {counts}")
-
-        self.records: set[Record] = set()
-        self._stored = stored
-        self._optimizer = optimizer
-        self._weights = weights
-        self._parameters: dict[str, torch.Tensor] = {}
-        for number, (group, live) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
-            keys = [weights.keys.get(identity(one), "?") for one in live["params"]]
+        names = [
+            [weights.keys.get(identity(one), "?") for one in live["params"]]
+            for live in optimizer.param_groups
+        ]
+        for number, (group, keys) in enumerate(zip(groups, names, strict=True)):
             if odd := sorted(set(keys) ^ set(group["params"])):
                 _refuse(stored, f"parameter group {number} has {odd[0]} on one side only")
-            group["params"] = keys
-            group.pop("param_names", None)
-            self._parameters.update(zip(keys, live["params"], strict=True))
-        state = {key: self._entry(key, entry) for key, entry in saved["state"].items()}
-        self._state_dict: dict[str, Any] = {"state": state, "param_groups": groups}
-        if isinstance(optimizer, Offloaded):
-            optimizer._check_and_seal(self._state_dict)
-
-    def _entry(self, key: str, encoded: dict[str, Any]) -> _state.Entry:
-        stored, parameter = self._stored, self._parameters[key]
-        record = record_of(parameter)
-        weight = self._weights.streamed.get(record) if record else None
-        entry = {}
-        for name, value in encoded.items():
-            if not isinstance(value, dict) or "moment" not in value:
-                entry[name] = stored.decode(value)
-            elif record and weight and weight.key == key and isinstance(self._optimizer, Offloaded):
-                entry[name] = field_handle(record, Field[value["moment"]])
-                self.records.add(record)
-            elif (moment := f"{key}/{value['moment']}") in stored.infos:
-                entry[name] = stored.read(moment)
-            else:
-                entry[name] = torch.zeros(parameter.shape, dtype=torch.float32, device=CPU)
-        return entry
-
-    def finish(self) -> None:
-        optimizer, state = self._optimizer, self._state_dict["state"]
-        if isinstance(optimizer, Offloaded):
-            # It would drop a remainder that its state does not mention.
-            for key, parameter in self._parameters.items():
-                if record := record_of(parameter):
-                    state[key] = _state.with_remainder(
-                        state.get(key, {}), record, optimizer._layout
-                    )
-        self._state_dict["state"] = {key: entry for key, entry in state.items() if entry}
-        optimizer.load_state_dict(self._state_dict)
+            if "whole" in saved and keys != group["params"]:
+                _refuse(stored, f"parameter group {number} has its parameters in another order")
+        states.append(Resumption(optimizer, saved_state_dict(stored, saved, names), streamed))
+    return states

@@ -1,20 +1,22 @@
-"""Names what a model and its optimizer hold, for the runtime to write."""
+"""Names what a model and its optimizers hold, for the runtime to write."""
 
 import json
 import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tierflow import _core
 from tierflow._checkpoint import values
-from tierflow._checkpoint.hugging_face import describe
+from tierflow._checkpoint.entries import entries_of, identity, keys_of
+from tierflow._checkpoint.libraries import describe
 from tierflow._checkpoint.stored import (
     DESCRIPTION,
     TYPE_NAMES,
+    Optimizers,
     Path,
-    bare_optimizer,
-    identity,
+    as_list,
     optimizer_kind,
 )
 from tierflow._core import Field, UsageError
@@ -30,11 +32,15 @@ from tierflow._runtime.sources import CPU, buffer
 from tierflow._tensor.handle import Handle, is_field
 from tierflow._torch import uncompiled
 
+Optimizer = torch.optim.Optimizer
+# Whether a checkpoint holds an entry of the model's state_dict.
+Keeps = Callable[[str, torch.Tensor], bool]
+
 
 def save(
     path: Path,
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
     *,
     extra: Any = None,
     frozen: bool = True,
@@ -42,23 +48,58 @@ def save(
 ) -> Saving:
     """Writes a checkpoint folder, which replaces the one at `path` atomically.
 
-    `extra` is what `load` returns: numbers, text, tensors and arrays, in dicts, lists and tuples.
-    `frozen=False` leaves out frozen weights that have not changed. With `background=True` the call
-    returns at once, and the checkpoint still holds the state as it is now.
+    `optimizer` may be a list of them. `extra` is what `load` returns: numbers, text, tensors and
+    arrays, in dicts, lists and tuples. `frozen=False` leaves out frozen weights that have not
+    changed. With `background=True` the call returns at once, and the checkpoint still holds the
+    state as it is now.
+    """
+    only_session(model)
+    if frozen and (packed := packed_in(uncompiled(model))):
+        raise UsageError(
+            f"cannot save {min(packed)}, which only its quantiser can restore; pass "
+            "frozen=False to leave it out"
+        )
+    states = [(one, one.state_dict()) for one in as_list(optimizer)]
+    return save_chosen(
+        path, model, states, extra, lambda _, one: frozen or may_have_changed(one), background
+    )
+
+
+def save_chosen(
+    path: Path,
+    model: torch.nn.Module,
+    states: Sequence[tuple[Optimizer, Any]],
+    extra: Any,
+    keeps: Keeps,
+    background: bool = False,
+) -> Saving:
+    """`states` has each optimizer with its `state_dict`, which a trainer's hook may have edited.
+
+    Rank 0's choice counts, since hooks often run only there. Quantised weights are left out.
     """
     session = only_session(model)
     session.end_save()
-    model, contents = uncompiled(model), _Contents()
+    model = uncompiled(model)
     with torch.inference_mode(False), torch.no_grad():
-        description = contents.add_model(model, frozen)
-        description["optimizer"] = optimizer and contents.add_optimizer(bare_optimizer(optimizer))
+        state, packed = entries_of(model), packed_in(model)
+        unwanted = [
+            key
+            for key, one in state.items()
+            if isinstance(one, torch.Tensor) and (key in packed or not keeps(key, one))
+        ]
+        contents = _Contents(keys_of(model, state))
+        description = contents.add_model(state, set(session.ranks.gather(unwanted)[0]))
+        optimizers = [contents.add_optimizer(*pair) for pair in states]
+        description["optimizer"] = optimizers[0] if optimizers else None
+        if optimizers[1:]:
+            description["further_optimizers"] = optimizers[1:]
         description["extra"] = contents.encode(extra, "extra")
-        description["transformers"] = describe(model)
+        description |= describe(model, state)
         text = bytearray(json.dumps(description).encode())
         contents.store(DESCRIPTION, torch.frombuffer(text, dtype=torch.uint8))
 
     records = [
-        record.named(key, record in contents.with_state, True)
+        record.named(key, record in contents.with_state, True, record in contents.with_weight)
         for record, key in contents.streamed.items()
     ]
     others = [
@@ -73,20 +114,23 @@ def save(
     return saving
 
 
-def _may_have_changed(parameter: torch.Tensor) -> bool:
-    record = record_of(parameter)
-    if record is None or not isinstance(parameter, Handle):
-        return parameter.is_floating_point()  # Nothing tells of a write to a real tensor.
-    push(parameter, record)
-    return parameter.requires_grad or record.changed
+def may_have_changed(tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, torch.nn.Parameter):
+        return True
+    record = record_of(tensor)
+    if record is None or not isinstance(tensor, Handle):
+        return tensor.is_floating_point()  # Nothing tells of a write to a real tensor.
+    push(tensor, record)
+    return tensor.requires_grad or record.changed
 
 
 class _Contents:
-    def __init__(self) -> None:
+    def __init__(self, keys: dict[int, str]) -> None:
         self.streamed: dict[Record, str] = {}
+        self.with_weight: set[Record] = set()
         self.with_state: set[Record] = set()
         self.copied: dict[str, torch.Tensor] = {}
-        self._keys: dict[int, str] = {}  # By `identity`.
+        self._keys = keys
 
     def store(self, key: str, tensor: torch.Tensor) -> str:
         if tensor.dtype not in TYPE_NAMES or tensor.layout != torch.strided or tensor.is_meta:
@@ -102,39 +146,45 @@ class _Contents:
             value, where, lambda one: self.store(f"{where}/{len(self.copied)}", one)
         )
 
-    def add_model(self, model: torch.nn.Module, frozen: bool) -> dict[str, Any]:
-        entries, types, packed = {}, {}, packed_in(model)
-        if packed and frozen:
-            raise UsageError(
-                f"cannot save {min(packed)}, which only its quantiser can restore; pass "
-                "frozen=False to leave it out"
-            )
-        for key, value in model.state_dict(keep_vars=True).items():
-            if not isinstance(value, torch.Tensor):
+    def add_model(self, state: dict[str, Any], unwanted: set[str]) -> dict[str, Any]:
+        entries, types = {}, {}
+        tensors = {key: one for key, one in state.items() if isinstance(one, torch.Tensor)}
+        kept = {identity(one) for key, one in tensors.items() if key not in unwanted}
+        for key, value in state.items():
+            if key not in tensors:
                 entries[key] = self.encode(value, key)
                 continue
-            first_key = self._keys.setdefault(identity(value), key)
             if isinstance(value, torch.nn.Parameter) and value.is_floating_point():
                 types[key] = TYPE_NAMES.get(value.dtype)
-            if first_key != key:
+            if (first_key := self._keys[identity(value)]) != key:
                 entries[key] = entries[first_key]
-            elif key in packed or (
-                isinstance(value, torch.nn.Parameter) and not (frozen or _may_have_changed(value))
-            ):
-                entries[key] = {"left_out": list(value.shape)}
-            else:
+            elif identity(value) in kept:
                 entries[key] = {"tensor": self._add_tensor(key, value)}
+            else:
+                entries[key] = {"left_out": list(value.shape)}
         return {"model": entries, "parameters": types}
 
-    def add_optimizer(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        groups, state = [], {}
-        for group in optimizer.param_groups:
-            keys = [self._key_of(parameter) for parameter in group["params"]]
-            groups.append(self.encode({**group, "params": keys}, "param_groups"))
-            for key, parameter in zip(keys, group["params"], strict=True):
-                if entry := optimizer.state.get(parameter):
-                    state[key] = self._add_entry(optimizer, key, parameter, dict(entry))
-        return {"kind": optimizer_kind(optimizer), "groups": groups, "state": state}
+    def add_optimizer(self, optimizer: Optimizer, state_dict: Any) -> dict[str, Any]:
+        result: dict[str, Any] = {"kind": optimizer_kind(optimizer), "groups": [], "state": {}}
+        live = [group["params"] for group in optimizer.param_groups]
+        if not _has_torchs_layout(state_dict, live):
+            result["groups"] = self.encode(
+                [{"params": [self._key_of(one) for one in group]} for group in live], "param_groups"
+            )
+            return result | {"whole": self.encode(state_dict, "state_dict")}
+
+        state = dict(state_dict["state"])
+        for group, parameters in zip(state_dict["param_groups"], live, strict=True):
+            keys = [self._key_of(parameter) for parameter in parameters]
+            result["groups"].append(self.encode({**group, "params": keys}, "param_groups"))
+            for index, key, parameter in zip(group["params"], keys, parameters, strict=True):
+                if entry := self._add_entry(optimizer, key, parameter, dict(state.pop(index, {}))):
+                    result["state"][key] = entry
+        if state:
+            result["other_state"] = self.encode(state, "state")
+        if others := {k: v for k, v in state_dict.items() if k not in ("state", "param_groups")}:
+            result["others"] = self.encode(others, "state_dict")
+        return result
 
     def _add_tensor(self, key: str, tensor: torch.Tensor) -> str:
         if (record := record_of(tensor)) is None:
@@ -142,6 +192,7 @@ class _Contents:
         push(tensor, record)
         if tensor.is_contiguous():
             self.streamed[record] = key
+            self.with_weight.add(record)
             return key
         return self.store(key, record.master() if record.has_remainder() else tensor)
 
@@ -154,27 +205,41 @@ class _Contents:
         )
 
     def _add_entry(
-        self,
-        optimizer: torch.optim.Optimizer,
-        key: str,
-        parameter: torch.Tensor,
-        entry: _state.Entry,
+        self, optimizer: Optimizer, key: str, parameter: torch.Tensor, entry: _state.Entry
     ) -> dict[str, Any]:
         moments = {}
         if isinstance(optimizer, Offloaded) and (record := record_of(parameter)):
-            _state.check_owner(record, optimizer._token, entry)
+            # The master is saved as the weight, and what only stood beside it is not state.
+            if entry.pop(_state.CHECKSUM, None) is not None:
+                entry.pop(_state.remainder_key(record), None)
+                if not optimizer.state.get(parameter):
+                    return {}
             if "step" in entry:
                 entry["step"] = int(entry["step"])
-                record.set_step_count(entry["step"])
             moments = {
-                name: {"moment": field.name}
+                name: {"moment": field.name, "shape": list(record.shape)}
                 for name, value in entry.items()
                 for field in (Field.moment1, Field.moment2)
-                if record in self.streamed and is_field(value, record, field)
+                if parameter.is_contiguous() and is_field(value, record, field)
             }
             if moments:
+                self.streamed[record] = key
                 self.with_state.add(record)
+                if "step" in entry:
+                    record.set_step_count(entry["step"])
         return {
             name: moments.get(name) or self.encode(value, f"{key}/{name}")
             for name, value in entry.items()
         }
+
+
+def _has_torchs_layout(state_dict: Any, live: list[list[torch.Tensor]]) -> bool:
+    try:
+        indices = [group["params"] for group in state_dict["param_groups"]]
+        entries = [state_dict["state"].get(index, {}) for group in indices for index in group]
+    except (LookupError, TypeError, AttributeError):
+        return False
+    return list(map(len, indices)) == list(map(len, live)) and all(
+        isinstance(entry, Mapping) and all(isinstance(name, str) for name in entry)
+        for entry in entries
+    )

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,11 +11,11 @@ import torch
 from tierflow import _core
 from tierflow._checkpoint import values
 from tierflow._core import CheckpointError, Error
-from tierflow._params.parameters import record_of
 from tierflow._runtime.record import DTYPES
 from tierflow._runtime.sources import CPU, buffer
 
 Path = str | os.PathLike[str]
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 DESCRIPTION = "tierflow/description"
 TYPES = {
@@ -68,6 +68,15 @@ class Stored:
     def decode(self, encoded: Any) -> Any:
         return values.decode(encoded, self.read)
 
+    def extra(self) -> Any:
+        with self.interpreting():
+            return self.decode(self.description["extra"])
+
+    def optimizers(self) -> list[dict[str, Any]]:
+        """Their descriptions."""
+        first = self.description["optimizer"]
+        return [first, *self.description.get("further_optimizers", ())] if first else []
+
 
 def bare_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Accelerate and Lightning wrap an optimizer in another, which only forwards to it."""
@@ -79,9 +88,13 @@ def bare_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return optimizer
 
 
-def identity(tensor: torch.Tensor) -> int:
-    """Equal for tensors that are tied: the id of their record or, without one, their own."""
-    return id(record_of(tensor) or tensor)
+def as_list(optimizer: Optimizers) -> list[torch.optim.Optimizer]:
+    if optimizer is None:
+        return []
+    return [
+        bare_optimizer(one)
+        for one in (optimizer if isinstance(optimizer, Sequence) else [optimizer])
+    ]
 
 
 def optimizer_kind(optimizer: torch.optim.Optimizer) -> str:

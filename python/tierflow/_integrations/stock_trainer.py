@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tierflow._checkpoint.hugging_face import base_class
+from tierflow._checkpoint.libraries import base_class
 from tierflow._checkpoint.scratch import Tensors, file_backed, has_handles, read_along
 from tierflow._torch import uncompiled
 

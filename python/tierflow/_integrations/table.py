@@ -11,7 +11,9 @@ import torch
 from tierflow import _patching
 from tierflow._integrations import (
     accelerate,
+    accelerate_state,
     hub_kernels,
+    lightning,
     peft,
     pytorch,
     save_pretrained,
@@ -86,8 +88,8 @@ TABLE: list[Patch | Hook] = [
         _ACCELERATOR, "Accelerator.save_model", "self model save_directory", accelerate.save_model
     ),
     Patch(_ACCELERATOR, "Accelerator.get_state_dict", "self model"),
-    Patch(_ACCELERATOR, "Accelerator.save_state", "self", accelerate.save_state),
-    Patch(_ACCELERATOR, "Accelerator.load_state", "self", accelerate.load_state),
+    Patch(_ACCELERATOR, "Accelerator.save_state", "self", accelerate_state.save_state),
+    Patch(_ACCELERATOR, "Accelerator.load_state", "self", accelerate_state.load_state),
     Patch("accelerate.checkpointing", "load_model", "model filename"),
     Patch(_ACCELERATOR, "Accelerator.gather", "self", accelerate.collective),
     Patch(_ACCELERATOR, "Accelerator.gather_for_metrics", "self", accelerate.collective),
@@ -114,6 +116,18 @@ TABLE: list[Patch | Hook] = [
         "self merge",
         peft.unload,
         entry="BaseTuner.merge_and_unload",
+    ),
+    Patch(
+        "diffusers.models.modeling_utils",
+        "ModelMixin.save_pretrained",
+        "self save_directory",
+        save_pretrained.save_diffusion_model,
+    ),
+    Patch(
+        "lightning.pytorch.trainer.connectors.accelerator_connector",
+        "_AcceleratorConnector.is_distributed",
+        "",
+        lightning.is_distributed,
     ),
 ]
 

@@ -204,17 +204,20 @@ class Offloaded(torch.optim.Optimizer):
         state, groups, trained = dict(saved["state"]), [], set()
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             groups.append({**self.defaults, **saved_group, "params": group["params"]})
-            for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            for index, parameter in dict(
+                zip(saved_group["params"], group["params"], strict=True)
+            ).items():
                 if (record := record_of(parameter)) is not None and state.get(index):
                     _state.check_entry(state[index], record, self._layout)
                     if float(state[index].get("step", "momentum_buffer" in state[index])) > 0:
                         trained.add(id(parameter))
-                    state[index] = {"step": torch.zeros(()), "sealed": _Sealed(dict(state[index]))}
+                    # With a tensor in the entry, torch would search its group for each index.
+                    state[index] = {"step": 0, "sealed": _Sealed(dict(state[index]))}
         self._reserve(groups, lambda parameter: id(parameter) in trained)
         return {**saved, "state": state}
 
     def _import(self) -> None:
-        for parameter, record in self._records(self._all_parameters()):
+        for parameter, record in self._records(dict.fromkeys(self._all_parameters())):
             sealed = self.state.pop(parameter, {}).get("sealed")
             entry = sealed.entry if sealed else {}
             _state.restore_remainder(entry, record)

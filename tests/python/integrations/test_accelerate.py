@@ -106,6 +106,78 @@ def test_plain_models_are_saved_beside_offloaded_ones(tmp_path):
     assert_same_bits(*states)
 
 
+def own_files(accelerator, model):
+    def write(models, weights, folder):
+        torch.save(models[0][2].state_dict(), f"{folder}/head.pt")
+        weights.clear()
+
+    def read(models, folder):
+        models.pop()[2].load_state_dict(torch.load(f"{folder}/head.pt"))
+
+    accelerator.register_save_state_pre_hook(write)
+    accelerator.register_load_state_pre_hook(read)
+
+
+def only_the_head(accelerator, model):
+    def write(models, weights, folder):
+        weights[0] = {key: one for key, one in weights[0].items() if key[0] == "2"}
+
+    accelerator.register_save_state_pre_hook(write)
+
+
+def edited(accelerator, model):
+    def write(models, weights, folder):
+        weights[0] = {"2.weight": weights[0]["2.weight"], "2.bias": weights[0]["2.bias"] + 1}
+
+    accelerator.register_save_state_pre_hook(write)
+
+
+def keeps_its_weights(accelerator, model):
+    only_the_head(accelerator, model)
+    accelerator.register_load_state_pre_hook(lambda models, folder: models.clear())
+
+
+def with_hooks(hooks, folder, settings, resumes=True):
+    """A frozen base, and a head with two optimizers, of which a later process has another."""
+    for seed in (0, 1) if resumes else (0,):
+        accelerator, model = Accelerator(cpu=True), mlp()
+        model[0].requires_grad_(False)
+        model[2] = mlp(seed)[2]
+        kind = tierflow.AdamW if settings else torch.optim.AdamW
+        model = tierflow.offload(model, **settings) if settings else model
+        optimizers = [kind([one], eps=1e-4) for one in model[2].parameters()]
+        accelerator.prepare(model, *optimizers)
+        hooks(accelerator, model)
+        if seed:
+            accelerator.load_state(folder, strict=False)
+        for step in range(2 * seed, 4):
+            loss_of(model, step).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            if step == 1:
+                accelerator.save_state(folder)
+    return model, optimizers[0]
+
+
+@pytest.mark.parametrize("hooks", [own_files, only_the_head, edited, keeps_its_weights])
+def test_hooks_decide_what_is_saved_and_loaded(hooks, tmp_path):
+    stock, _ = with_hooks(hooks, tmp_path / "stock", None)
+    ours, _ = with_hooks(hooks, tmp_path / "ours", {"device": "cpu"})
+    assert_within_rounding(weights(ours), weights(stock))
+    sizes = [
+        sum(one.stat().st_size for one in (tmp_path / name).rglob("*") if one.is_file())
+        for name in ("stock", "ours")
+    ]
+    assert sizes[1] < sizes[0] + ours[0].weight.nbytes / 2
+
+
+def test_weights_that_a_hook_loads_get_their_masters_back(tmp_path):
+    settings = {"device": "cpu", "dtype": "bf16"}
+    runs = (with_hooks(own_files, tmp_path, settings, resumes) for resumes in (False, True))
+    assert_same_bits(*(training_state(*one) for one in runs))
+
+
 @pytest.mark.parametrize("kind", [DistributedType.FSDP, DistributedType.DEEPSPEED])
 def test_other_sharding_is_refused(kind):
     accelerator, model = Accelerator(cpu=True), tierflow.offload(mlp(), device="cpu")

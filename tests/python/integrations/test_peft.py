@@ -110,3 +110,32 @@ def test_a_merge_that_unties_the_embeddings_says_so_in_the_config(tmp_path):
         model = tierflow.offload(peft.get_peft_model(base, config), device="cpu")
     with pytest.warns(UserWarning, match="untied"):
         assert not model.merge_and_unload().config.tie_word_embeddings
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_a_resume_restores_the_frozen_weights_that_the_stock_trainer_restores(tmp_path):
+    """New tokens' rows, and an adapter's frozen half, are random in each process."""
+    base = save_base(tmp_path / "base")
+
+    def run(kind, seed, start=None):
+        torch.manual_seed(seed)
+        model = hf.AutoModelForCausalLM.from_pretrained(base)
+        model.resize_token_embeddings(104, mean_resizing=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad &= "lora_A" not in name
+        args = arguments(tmp_path / kind.__module__, logging_strategy="no")
+        kind(model, args, train_dataset=samples()).train(resume_from_checkpoint=start)
+        return weights(model)
+
+    unbroken = run(tierflow.hf.Trainer, 1)
+    assert_same_bits(
+        run(tierflow.hf.Trainer, 2, str(tmp_path / "tierflow.hf/checkpoint-2")), unbroken
+    )
+    run(hf.Trainer, 1)
+    stock = run(hf.Trainer, 2, str(tmp_path / "transformers.trainer/checkpoint-2"))
+    assert_within_rounding(unbroken, stock)
+    saved = tierflow._core.Checkpoint(
+        tmp_path / "tierflow.hf/checkpoint-2/tierflow-model-and-optimizer"
+    )
+    assert not [key for key in saved.tensors() if "mlp" in key]

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tierflow._checkpoint.files import move
 from tierflow._core import CheckpointError, check_checkpoint_path
 from tierflow.cli.errors import CommandError, reason
 from tierflow.cli.train import checkpoints, log
@@ -91,8 +92,7 @@ def _write_into(folder: Path, write: Callable[[Path], None], own: Sequence[str])
         raise
     try:
         for path in sorted(partial.iterdir(), key=lambda path: path.name.endswith("config.json")):
-            # This copies where the mount cannot rename.
-            shutil.move(path, folder / path.name, copy_function=shutil.copyfile)
+            move(path, folder / path.name)
     except OSError as error:
         raise CommandError(
             f"cannot move {path.name} to {folder}: {reason(error)}. The trained model is whole "
