@@ -116,6 +116,17 @@ class Builder:
             record.changed = False
         member.session.make_room()
 
+    def convert(self, model: Module) -> None:
+        """Applies a `dtype` that the member has been given since its model was finished."""
+        member = self.member
+        changed = [one for one in model.parameters() if getattr(record_of(one), "changed", False)]
+        with torch.inference_mode(False), torch.no_grad():
+            for batch in self._batches(self._to_convert(model, set())):
+                adopt(member, batch)
+        for record in filter(None, map(record_of, changed)):
+            record.changed = True
+        member.session.make_room()
+
     def name_of(self, module: Module, name: str) -> str:
         return f"{type(module).__name__}.{name}"
 

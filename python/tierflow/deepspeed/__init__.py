@@ -2,17 +2,26 @@
 
 from typing import TYPE_CHECKING
 
+from tierflow.deepspeed import comm, ops, zero
 from tierflow.deepspeed._engine import Engine
 from tierflow.deepspeed._initialize import add_config_arguments, initialize
 from tierflow.deepspeed._launch import init_distributed
 
-__all__ = ["Engine", "add_config_arguments", "init_distributed", "initialize"]
+DeepSpeedEngine = Engine
+
+__all__ = [
+    "DeepSpeedEngine",
+    "Engine",
+    "add_config_arguments",
+    "comm",
+    "init_distributed",
+    "initialize",
+    "ops",
+    "zero",
+]
 
 _INSTEAD = {
-    "zero": "tierflow.init for zero.Init, and no block at all for zero.GatheredParameters",
     "checkpointing": "torch.utils.checkpoint, and the activation_memory setting",
-    "ops": "torch.optim.AdamW, which initialize turns into tierflow's",
-    "comm": "torch.distributed",
     "get_accelerator": "engine.device and torch.accelerator",
 }
 

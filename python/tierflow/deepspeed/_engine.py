@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,17 @@ import torch
 import torch.distributed as dist
 
 from tierflow import _torch
+from tierflow._checkpoint import files, stepwise
 from tierflow._checkpoint.load import load
 from tierflow._checkpoint.save import save
+from tierflow._checkpoint.stored import Stored
 from tierflow._config.deepspeed_options import Options
 from tierflow._config.settings import Config, Folder
-from tierflow._core import UsageError
+from tierflow._core import GRADIENT_ONLY, CheckpointError, Field, UsageError
 from tierflow._offload.members import only_session
-from tierflow._tensor.handle import Handle
+from tierflow._params.gradients import claim
+from tierflow._params.parameters import record_of
+from tierflow._tensor.handle import Handle, field_handle
 from tierflow.deepspeed import _folders
 from tierflow.deepspeed._batches import Batches, Loader
 from tierflow.deepspeed._guard import Guard, parameters_of
@@ -58,6 +63,7 @@ class Engine(torch.nn.Module):
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
 
         self._options = options
+        self._group = settings.process_group
         self._batches = batches
         self._loss_scale = loss_scale
         self._dtypes = {parameter.dtype for parameter in module.parameters()}
@@ -128,6 +134,7 @@ class Engine(torch.nn.Module):
         return no_sync()
 
     def _update(self, optimizer: torch.optim.Optimizer, lr_kwargs: Mapping[str, Any]) -> None:
+        _zero_unused(parameters_of(optimizer))
         parameters = [one for one in parameters_of(optimizer) if one.grad is not None]
         if self._loss_scale.value != 1 and parameters:
             gradients: list[Any] = [one.grad for one in parameters]
@@ -152,7 +159,17 @@ class Engine(torch.nn.Module):
                 stacklevel=3,
             )
         if self.lr_scheduler is not None and not overflow:
-            self.lr_scheduler.step(**lr_kwargs)
+            self._step_scheduler(lr_kwargs)
+
+    def _step_scheduler(self, lr_kwargs: Mapping[str, Any]) -> None:
+        """Megatron's schedulers count samples, and DeepSpeed gives those the batch size."""
+        step = self.lr_scheduler.step
+        try:
+            inspect.signature(step).bind(**lr_kwargs)
+        except TypeError:
+            step(self._batches.samples)
+        else:
+            step(**lr_kwargs)
 
     def _clear_gradients(self) -> None:
         self.module.zero_grad()
@@ -235,11 +252,33 @@ class Engine(torch.nn.Module):
             "loss_scale": self._loss_scale.state_dict(),
             "lr_scheduler": self.lr_scheduler and self.lr_scheduler.state_dict(),
         }
-        extra = {_STATE: state, "client_state": dict(client_state or {})}
+        extra = {_STATE: state, **self._client_states(client_state)}
         save(folder, self.module, self.optimizer, extra=extra, frozen=not exclude_frozen_parameters)
         if save_latest:
             only_session(self.module).ranks.on_first(lambda: _folders.set_latest(root, name))
         return True
+
+    def _client_states(self, own: Mapping[str, Any] | None) -> dict[str, Any]:
+        """DeepSpeed keeps each rank's at stage 3, and otherwise the first rank's."""
+        is_each = self.zero_optimization_stage() == 3 and self.dp_world_size > 1
+        if not is_each:
+            return {"client_state": dict(own or {})}
+        only_session(self.module).ranks.gather(None)  # Serves the ranks that still use the model.
+        states: list[Any] = [None] * self.dp_world_size
+        on_cpu = _torch.map_tensors(torch.Tensor, torch.Tensor.cpu, dict(own or {}))
+        dist.all_gather_object(states, on_cpu, group=self._group)
+        return {"client_state": states[0], "further_client_states": states[1:]}
+
+    def _own_client_state(self, extra: dict[str, Any]) -> dict[str, Any]:
+        states = [extra["client_state"], *extra.get("further_client_states", ())]
+        rank = dist.get_rank(self._group)
+        if len(states) not in (1, self.dp_world_size) and any(states):
+            warnings.warn(
+                f"tierflow: the checkpoint has the client_state of {len(states)} ranks, not of "
+                f"{self.dp_world_size}; each rank gets that of its number, or else the first",
+                stacklevel=3,
+            )
+        return dict(states[rank if rank < len(states) else 0])
 
     def load_checkpoint(
         self,
@@ -249,11 +288,9 @@ class Engine(torch.nn.Module):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
+        custom_load_fn: Callable[..., object] | None = None,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Returns the checkpoint's folder and `client_state`, or two Nones if there is no `latest`.
-
-        Names and shapes must match the model's, whatever `load_module_strict` says.
-        """
+        """Returns the checkpoint's folder and `client_state`, or Nones if there is no `latest`."""
         root = Path(load_dir).expanduser()
         name = _folders.latest(root) if tag is None else str(tag)
         if name is None:
@@ -262,7 +299,11 @@ class Engine(torch.nn.Module):
         folder = _folders.folder_of(root, name)
         _folders.refuse_deepspeed_files(folder)
         with_optimizer = load_optimizer_states and not load_module_only
-        extra = load(folder, self.module, self.optimizer if with_optimizer else None)
+        optimizer = self.optimizer if with_optimizer else None
+        if load_module_strict and custom_load_fn is None:
+            extra = load(folder, self.module, optimizer)
+        else:
+            extra = self._load_leniently(Stored(folder), optimizer, custom_load_fn)
         self._clear_gradients()
         if not isinstance(extra, dict) or _STATE not in extra:
             if not load_module_only:
@@ -274,7 +315,27 @@ class Engine(torch.nn.Module):
             return str(folder), {}
         if not load_module_only:
             self._restore(extra[_STATE], load_lr_scheduler_states)
-        return str(folder), extra["client_state"]
+        return str(folder), self._own_client_state(extra)
+
+    def _load_leniently(
+        self,
+        stored: Stored,
+        optimizer: torch.optim.Optimizer | None,
+        custom_load_fn: Callable[..., object] | None,
+    ) -> Any:
+        module, state = _torch.uncompiled(self.module), stepwise.model_state(stored)
+        states = stepwise.optimizer_states(stored) if optimizer else []
+        if optimizer and not states:
+            raise CheckpointError(
+                f"{stored.path} was saved without an optimizer; pass load_optimizer_states=False"
+            )
+        if custom_load_fn is None:
+            stepwise.load_model(stored, module, state, strict=False, resumes=bool(states))
+        else:
+            custom_load_fn(src=state, dst=self.module)
+        if optimizer:
+            stepwise.load_optimizers(stored, module, [(optimizer, states[0])])
+        return stored.extra()
 
     def _restore(self, state: dict[str, Any], with_schedule: bool) -> None:
         for counter in _COUNTERS:
@@ -291,9 +352,42 @@ class Engine(torch.nn.Module):
             else:
                 self.lr_scheduler.load_state_dict(state["lr_scheduler"])
 
-    def save_16bit_model(self, save_dir: Folder, save_filename: str = "pytorch_model.bin") -> bool:
+    def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
+        state = self.module.state_dict()
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                state.pop(name, None)
+        return state
+
+    def save_16bit_model(
+        self,
+        save_dir: Folder,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
         """Writes the `state_dict`, which the first rank holds in RAM. Every rank must call it."""
         path = Path(save_dir).expanduser() / save_filename
-        write = functools.partial(torch.save, self.module.state_dict())
-        only_session(self.module).ranks.on_first(lambda: _folders.replace(path, write))
+        write = functools.partial(torch.save, self.module_state_dict(exclude_frozen_parameters))
+        only_session(self.module).ranks.on_first(lambda: files.replace(path, write))
         return True
+
+
+def _zero_unused(parameters: list[torch.Tensor]) -> None:
+    """DeepSpeed updates those that a batch did not use too, so their momentum and decay go on."""
+    if all(one.grad is None for one in parameters):
+        return
+    unused = {one: record_of(one) for one in parameters if one.requires_grad and one.grad is None}
+    offloaded = {
+        one: record for one, record in unused.items() if record and isinstance(one, Handle)
+    }
+    for session in dict.fromkeys(record.session for record in offloaded.values()):
+        session.reserve(
+            (one, GRADIENT_ONLY) for one in offloaded.values() if one.session is session
+        )
+    for parameter in unused:
+        if (record := offloaded.get(parameter)) is None:
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+            continue
+        claim(parameter, record)
+        record.start_gradient()
+        parameter.grad = field_handle(record, Field.gradient)

@@ -1,30 +1,11 @@
 """DeepSpeed's way to keep checkpoints: a folder for each tag, and the file `latest`."""
 
-import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
+from tierflow._checkpoint.files import replace
 from tierflow._core import CheckpointError
 
 _LATEST = "latest"
-
-
-def replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """After a kill or a power cut, `path` holds the old contents or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise CheckpointError(f"cannot write {path}: {error.strerror}") from None
 
 
 def folder_of(root: Path, tag: str) -> Path:

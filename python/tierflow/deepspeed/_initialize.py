@@ -1,6 +1,7 @@
 """Sets training up from a DeepSpeed configuration."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch.distributed as dist
 from tierflow._config.deepspeed_options import Options, Source
 from tierflow._config.settings import Config
 from tierflow._core import ConfigError, UsageError
+from tierflow._offload.building import Builder
 from tierflow._offload.members import members_of, only_session, settle
 from tierflow._offload.model import offload
-from tierflow.deepspeed import _optimizers, _schedules
+from tierflow.deepspeed import _optimizers, _schedules, comm
 from tierflow.deepspeed._batches import Batches, Loader
 from tierflow.deepspeed._engine import Engine
-from tierflow.deepspeed._launch import init_distributed
+from tierflow.deepspeed._launch import init_distributed, refuse_split
 from tierflow.deepspeed._loss_scale import LossScale
 
 Optimizer = torch.optim.Optimizer
@@ -87,6 +89,10 @@ def initialize(
         note = f"{options.source} has keys that are not needed: {', '.join(options.unneeded)}"
         only_session(model).notes["deepspeed"] = note
     engine = Engine(model, optimizer, lr_scheduler, loader, wanted, options, batches, loss_scale)
+    if hasattr(args, "local_rank"):
+        args.local_rank = engine.local_rank
+    if group in (None, dist.group.WORLD):
+        comm._engines[engine] = None
     return engine, optimizer, loader, lr_scheduler
 
 
@@ -108,9 +114,16 @@ def _settle(
 
     # It came from `init` or `from_pretrained`. Its placement stays, which changes no result.
     options._set_up(())
+    own = member.config
     dtypes = {one.dtype for one in model.parameters() if one.is_floating_point()}
+    if own.dtype is None and config.dtype is not None and dtypes != {config.dtype}:
+        # As under DeepSpeed, a model that was built without a type takes the engine's.
+        grad_dtype = own.grad_dtype or config.grad_dtype
+        member.config = dataclasses.replace(own, dtype=config.dtype, grad_dtype=grad_dtype)
+        Builder(member).convert(model)
+        dtypes = {config.dtype}
     differs = {
-        "dtype": config.dtype and dtypes != {config.dtype},
+        "dtype": config.dtype not in (None, member.config.dtype) and dtypes != {config.dtype},
         "grad_dtype": config.grad_dtype not in (None, member.config.grad_dtype)
         and (member.config.grad_dtype or torch.bfloat16 in dtypes),
     }
@@ -131,7 +144,4 @@ def _refuse_model_parallelism(model: torch.nn.Module, mpu: Any, mesh_param: Any)
             raise UsageError(f"{way_out}, and {name} is an expert of one rank; use plain experts")
     if mesh_param is not None:
         raise UsageError(f"{way_out}; leave out mesh_param")
-    for kind in ("model", "tensor_model", "pipeline_model", "pipe", "sequence"):
-        size = getattr(mpu, f"get_{kind}_parallel_world_size", None)
-        if size is not None and size() > 1:
-            raise UsageError(f"{way_out}; set mpu's {kind}-parallel size to 1")
+    refuse_split(mpu)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tierflow._core import ConfigError
+from tierflow._core import ConfigError, UsageError
 
 _OTHER_LAUNCHERS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -45,3 +45,12 @@ def init_distributed(
         raise ConfigError("torch.distributed has not been started; leave out dist_init_required")
     backend = dist_backend or ("nccl" if has_gpu else "gloo")
     dist.init_process_group(backend, timeout=timeout, **place)
+
+
+def refuse_split(mpu: Any) -> None:
+    for kind in ("model", "tensor_model", "pipeline_model", "pipe", "sequence"):
+        size = getattr(mpu, f"get_{kind}_parallel_world_size", None)
+        if size is not None and size() > 1:
+            raise UsageError(
+                f"tierflow splits only the data among ranks; set mpu's {kind}-parallel size to 1"
+            )

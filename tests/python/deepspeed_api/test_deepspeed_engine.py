@@ -144,7 +144,7 @@ def test_factories_and_a_model_that_was_built_into_the_tiers():
     with tierflow.init(device="cpu"):
         model = mlp()
     with pytest.raises(ConfigError, match=r"dtype=torch\.bfloat16, and the model is offloaded"):
-        start(BF16, model)
+        start(BF16, tierflow.offload(mlp(), device="cpu", dtype="fp16"))
     engine = start(
         model=model,
         optimizer=adamw,
@@ -343,6 +343,108 @@ def test_calls_that_go_around_the_engine_raise():
         with pytest.raises(UsageError, match="zero_grad has dropped"):
             engine.step()
     assert_follows(engine, adamw, RATES)
+
+
+@pytest.mark.parametrize("exclude", [None, "2.bias"])
+def test_a_parameter_that_a_batch_did_not_use_is_updated_with_a_zero_gradient(exclude):
+    engine, plain = start({"gradient_accumulation_steps": 1}, exclude=exclude), mlp()
+    optimizer = adamw(plain.parameters())
+    for step, layers in enumerate([1, 3, 1, 1]):
+        engine.backward(loss_of(engine.module[:layers], step))
+        engine.step()
+        for parameter in plain.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        loss_of(plain[:layers], step).backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.param_groups[0]["lr"] = RATES[step]
+        optimizer.step()
+    torch.testing.assert_close(weights(engine.module), weights(plain), rtol=1e-5, atol=1e-6)
+
+
+def test_a_scheduler_that_counts_samples_gets_the_batch_size():
+    seen = []
+    run(start(lr_scheduler=types.SimpleNamespace(step=lambda count: seen.append(count))), 2)
+    assert seen == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("make", "plain"),
+    [
+        (lambda p: deepspeed.ops.adam.FusedAdam(p, **ADAM), adamw),
+        (
+            lambda p: deepspeed.ops.adam.DeepSpeedCPUAdam(p, adamw_mode=False, **ADAM),
+            lambda p: torch.optim.Adam(p, **ADAM),
+        ),
+    ],
+)
+def test_the_adams_that_scripts_import(make, plain):
+    model = mlp()
+    engine = start(model=model, optimizer=make(model.parameters()))
+    assert isinstance(engine.optimizer, tierflow.AdamW | tierflow.Adam)
+    assert_follows(engine, plain, RATES)
+
+
+@pytest.mark.parametrize("told", [{}, {"config_dict_or_path": CONFIG | BF16}])
+def test_a_model_from_zero_init_trains_like_any_other(told):
+    with deepspeed.zero.Init(remote_device="cpu", device="cpu", **told):
+        model = mlp()
+    assert tierflow.stats(model).budget_bytes["host"] > 0
+    assert run(start(BF16, model), 3) == run(start(BF16), 3)
+    with deepspeed.zero.Init(enabled=False):
+        assert type(mlp()[0].weight) is torch.nn.Parameter
+
+
+def test_frozen_parameters_can_be_left_out_and_names_need_not_match(tmp_path):
+    def adapted(seed):
+        model = mlp(seed)
+        model[0].requires_grad_(False)
+        return model
+
+    run(engine := start(BF16, adapted(0)), 1)
+    engine.save_16bit_model(tmp_path, exclude_frozen_parameters=True)
+    assert list(torch.load(tmp_path / "pytorch_model.bin")) == ["2.weight", "2.bias"]
+    engine.save_checkpoint(tmp_path, exclude_frozen_parameters=True)
+
+    def custom(src, dst):
+        dst.load_state_dict(src, strict=False)
+
+    expected = run(engine, 2)
+    for options in ({"load_module_strict": False}, {"custom_load_fn": custom}):
+        model = adapted(1)
+        model[0] = adapted(0)[0]
+        model.register_buffer("new", torch.ones(1))
+        with pytest.raises(CheckpointError, match="lacks the model's new"):
+            (other := start(BF16, model)).load_checkpoint(tmp_path)
+        other.load_checkpoint(tmp_path, **options)
+        assert run(other, 2) == expected
+
+
+def as_scripts_do(rank, folder):
+    comm, zero = deepspeed.comm, deepspeed.zero
+    with zero.Init(device="cpu"):
+        model = mlp(seed=rank)
+    with zero.GatheredParameters(model[0].parameters(), modifier_rank=1):
+        if comm.get_rank() == 1:
+            model[0].weight.data.fill_(0.5)
+    with zero.GatheredParameters(model[0].weight):
+        assert model[0].weight.detach().numpy().mean() == 0.5
+
+    args = argparse.Namespace(local_rank=-1)
+    engine = start(model=model, args=args)
+    engine.save_checkpoint(folder, client_state={"position": torch.tensor(100 + rank)})
+    position = engine.load_checkpoint(folder)[1]["position"]
+    if rank == 0:  # It needs the other's shards, while that waits in a collective.
+        position += model[0].weight.max().mul(2).long()
+    total = position.clone()
+    comm.all_reduce(total, op=comm.ReduceOp.SUM, prof=False)
+    comm.barrier()
+    return args.local_rank, position.item(), total.item()
+
+
+def test_two_ranks_have_their_own_client_state_and_gather_weights(tmp_path):
+    assert run_ranks(2, as_scripts_do, tmp_path) == [(0, 101, 202), (1, 101, 202)]
+    with pytest.warns(UserWarning, match="client_state of 2 ranks"):
+        assert start().load_checkpoint(tmp_path)[1] == {"position": 100}
 
 
 def run_shared(engine, rank, steps, overflow=False):
