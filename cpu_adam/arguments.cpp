@@ -41,6 +41,7 @@ Update Update::slice(std::size_t first, std::size_t count) const {
 Accumulation Accumulation::slice(std::size_t first, std::size_t count) const {
   Accumulation part = *this;
   part.total = cut(total, element_bytes(total_type), first, count);
+  part.remainder = cut(remainder, remainder_bytes(DType::bf16), first, count);
   part.incoming = cut(incoming, element_bytes(incoming_type), first, count);
   return part;
 }

@@ -39,6 +39,7 @@ tierflow_test(core_test
     runtime/failure_test.cpp
     runtime/placement_test.cpp
     runtime/schedule_test.cpp
+    runtime/sums_test.cpp
     runtime/workload.cpp
     shard/disagreement_test.cpp
     shard/stages_test.cpp

@@ -23,7 +23,10 @@ TIERFLOW_INLINE typename Lanes::Float combine_lanes(const AccumulationTask& task
   if (task.combine == Combine::assign || task.combine == Combine::inspect) {
     return Format::load(task.incoming_type, task.incoming, index);
   }
-  const Float scaled = Format::load(task.total_type, task.total, index) * Float(task.total_scale);
+  const Float old = task.combine == Combine::add_wide
+                        ? Format::load_master(DType::bf16, task.total, task.remainder, index)
+                        : Format::load(task.total_type, task.total, index);
+  const Float scaled = old * Float(task.total_scale);
   if (task.combine == Combine::scale) return scaled;
   return scaled + Format::load(task.incoming_type, task.incoming, index);
 }
@@ -37,6 +40,9 @@ TIERFLOW_INLINE typename Lanes::Float commit_lanes(const AccumulationTask& task,
   using Format = Formats<Lanes>;
   if (task.combine == Combine::assign && task.total_type == task.incoming_type) {
     Format::store_exact(task.total_type, task.total, index, total);
+  } else if (task.combine == Combine::add_wide) {
+    Format::store_master(DType::bf16, task.total, task.remainder, index, total);
+    total = Format::load(DType::bf16, task.total, index);
   } else if (task.combine != Combine::inspect) {
     total = Format::store(task.total_type, task.total, index, total);
   }

@@ -103,13 +103,21 @@ AccumulationTask prepare(const Accumulation& arguments) {
   if (combine != Combine::scale) {
     check_size("incoming", arguments.incoming, elements, element_bytes(arguments.incoming_type));
   }
+  if (!arguments.remainder.empty()) {
+    if (combine != Combine::add || arguments.total_type != DType::bf16) {
+      throw std::invalid_argument("a remainder is only for adding to a bf16 total");
+    }
+    check_size("remainder", arguments.remainder, elements, remainder_bytes(DType::bf16));
+    combine = Combine::add_wide;
+  }
   return {.elements = elements,
           .combine = combine,
           .total_type = arguments.total_type,
           .incoming_type = arguments.incoming_type,
           .total = arguments.total.data(),
           .incoming = arguments.incoming.data(),
-          .total_scale = arguments.total_scale};
+          .total_scale = arguments.total_scale,
+          .remainder = arguments.remainder.data()};
 }
 
 AccumulationTask prepare_inspection(DType type, std::span<const std::byte> values) {

@@ -71,10 +71,11 @@ struct UpdateTask {
 };
 
 enum class Combine : std::uint8_t {
-  assign,   ///< `total = incoming`
-  add,      ///< `total = total * total_scale + incoming`
-  scale,    ///< `total = total * total_scale`
-  inspect,  ///< Summarises `incoming` and stores nothing.
+  assign,    ///< `total = incoming`
+  add,       ///< `total = total * total_scale + incoming`
+  add_wide,  ///< The same, for a bf16 total with a remainder.
+  scale,     ///< `total = total * total_scale`
+  inspect,   ///< Summarises `incoming` and stores nothing.
 };
 
 struct AccumulationTask {
@@ -85,6 +86,7 @@ struct AccumulationTask {
   std::byte* total = nullptr;
   const std::byte* incoming = nullptr;
   float total_scale = 1;
+  std::byte* remainder = nullptr;
 };
 
 // All throw `std::invalid_argument` if the sizes disagree.

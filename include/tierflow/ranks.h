@@ -53,12 +53,12 @@ struct Shards;
 /// blocks until they are inside a call that waits for ranks too, so end each pass with
 /// `end_forward` or `end_backward`.
 ///
-/// All ranks must make the same calls to `add`, `expect`, `reserve`, `update`, `end_step`, `step`,
-/// `save` and `load`, to the writes, to `clear` of state, and to `read` of a gradient. Otherwise
-/// all throw `UsageError`. So does an update whose gradients the ranks have not cleared and scaled
-/// alike. Rank 0's values, `folder` and `others` count. Such a call fails on all ranks or on none.
-/// `save` blocks, and so does `step` at stages 1 and 2. Memory is freed by the first `add` or
-/// `reserve` after all ranks have called `remove`.
+/// All ranks must make the same calls to `add`, `expect`, `reserve`, `plan_turns`, `update`,
+/// `end_step`, `step`, `save` and `load`, to the writes, to `clear` of state, and to `read` of a
+/// gradient. Otherwise all throw `UsageError`. So does an update whose gradients the ranks have not
+/// cleared and scaled alike. Rank 0's values, `folder` and `others` count. Such a call fails on all
+/// ranks or on none. `save` blocks, and so does `step` at stages 1 and 2. Memory is freed by the
+/// first `add` or `reserve` after all ranks have called `remove`.
 class ShardedRuntime final : public Runtime {
  public:
   /// All ranks call, with one `stage`: 1 shards the optimizer state, 2 also the gradients, and 3

@@ -52,6 +52,22 @@ struct Group {
   std::vector<RecordId> records;
 };
 
+/// The micro-batches of one step, as the largest of them is expected to be.
+struct MicroBatches {
+  std::size_t count = 1;
+  /// For each turn that one takes, the weights that it uses.
+  std::vector<std::vector<RecordId>> turns;
+  /// What one keeps on the device while it waits: activations that may be stashed, and all else.
+  std::vector<std::uint64_t> saved_bytes;
+  std::uint64_t live_bytes = 0;
+  std::uint64_t shared_bytes = 0;  ///< What the caller needs once, if any go together.
+};
+
+struct TurnPlan {
+  std::size_t together = 1;  ///< How many may take turns at a time. 1 is the plain order.
+  bool stashes = false;      ///< Whether one should `stash` its activations before it waits.
+};
+
 struct GradientInfo {
   double norm = 0;  ///< The 2-norm.
   double max_magnitude = 0;
@@ -138,8 +154,18 @@ class Runtime {
   void drop(StashId stash);
 
   /// Adds device memory to the gradient, in the order of `stream`. Never writes to `values`.
+  /// From its ninth term on, a bf16 sum is kept in fp32. The room for that is planned by the first
+  /// `acquire` or `accumulate` that expects such a term, and finds no lease held.
   void accumulate(RecordId record, DType dtype, std::span<const std::byte> values,
                   Stream stream = {});
+
+  /// Makes room for micro-batches that pass each block in turn, as far as the budgets allow and it
+  /// saves traffic. Plans again only if it is asked for more than before.
+  [[nodiscard]] TurnPlan plan_turns(const MicroBatches& batches);
+  /// The `index`th micro-batch of a round is about to pass the block. If `more_follow`, its
+  /// gradients stay on the device. Index 0 sends home all that has stayed. Changes no result, apart
+  /// from the rounding on several ranks.
+  void begin_turn(std::size_t index, bool more_follow);
 
   /// Waits for the device to finish the last `accumulate`.
   [[nodiscard]] GradientInfo gradient_info(RecordId record);

@@ -22,6 +22,7 @@ struct Stats {
   PerRoute<std::uint64_t> moved_activation_bytes;
 
   std::uint64_t steps = 0;
+  std::size_t micro_batches_together = 1;  ///< The most in one round since the last `plan_turns`.
   double stall_seconds = 0;  ///< Callers' time spent waiting for updates, the disk and ranks.
   PerAwaited<double> awaited_seconds;  ///< The same, by what was awaited.
   double update_seconds = 0;           ///< Time spent in the CPU optimizer kernel.

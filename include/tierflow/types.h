@@ -22,9 +22,10 @@ enum class Stream : std::uintptr_t {};
 enum class Tier : std::uint8_t { device, host, disk };
 inline constexpr std::array kTiers{Tier::device, Tier::host, Tier::disk};
 
-enum class Field : std::uint8_t { weight, gradient, remainder, moment1, moment2 };
-inline constexpr std::array kFields{Field::weight, Field::gradient, Field::remainder,
-                                    Field::moment1, Field::moment2};
+/// `carry` is the remainder of a long sum of bf16 gradients. It is the runtime's own.
+enum class Field : std::uint8_t { weight, gradient, remainder, moment1, moment2, carry };
+inline constexpr std::array kFields{Field::weight,  Field::gradient, Field::remainder,
+                                    Field::moment1, Field::moment2,  Field::carry};
 
 /// `send` goes to other ranks.
 enum class Route : std::uint8_t { upload, download, disk_read, disk_write, send };
@@ -76,7 +77,7 @@ constexpr std::string_view name(Tier tier) {
 }
 constexpr std::string_view name(Field field) {
   return PerField<std::string_view>{
-      {"weight", "gradient", "remainder", "moment1", "moment2"}}[field];
+      {"weight", "gradient", "remainder", "moment1", "moment2", "carry"}}[field];
 }
 constexpr std::string_view name(Route route) {
   return PerRoute<std::string_view>{

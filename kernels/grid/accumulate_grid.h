@@ -22,6 +22,7 @@ class AccumulateGrid {
       : task_(task),
         summary_(summary),
         aligned_(aligned(task.total, element_bytes(kTotalType), kWidth) &&
+                 aligned(task.remainder, element_bytes(kTotalType), kWidth) &&
                  (kCombine == cpu_adam::Combine::scale ||
                   aligned(task.incoming, element_bytes(kIncomingType), kWidth))) {}
 
@@ -121,6 +122,10 @@ auto launch_accumulate(const cpu_adam::AccumulationTask& task, cpu_adam::Summary
     }
     return with_constant(task.incoming_type, [&](auto incoming) {
       using Incoming = decltype(incoming);
+      if (task.combine == Combine::add_wide) {
+        return launch(
+            AccumulateGrid<Combine::add_wide, DType::bf16, Incoming::value>(task, summary));
+      }
       if (task.combine == Combine::add) {
         return launch(AccumulateGrid<Combine::add, Total::value, Incoming::value>(task, summary));
       }

@@ -195,6 +195,20 @@ void bind_fields(nb::class_<Closable>& type) {
                }));
 }
 
+void bind_turns(nb::class_<Closable>& type) {
+  type.def("plan_turns",
+           [](const Closable& self, std::size_t count, std::vector<Ids> turns,
+              std::vector<std::uint64_t> saved_bytes, std::uint64_t live_bytes,
+              std::uint64_t shared_bytes) {
+             const MicroBatches batches{count, std::move(turns), std::move(saved_bytes), live_bytes,
+                                        shared_bytes};
+             const TurnPlan plan =
+                 self.call([&](Runtime& runtime) { return runtime.plan_turns(batches); });
+             return std::pair(plan.together, plan.stashes);
+           })
+      .def("begin_turn", at_once(&Runtime::begin_turn));
+}
+
 void bind_activations(nb::class_<Closable>& type) {
   type.def("stash",
            [](const Closable& self, Buffer values, std::uintptr_t stream) {
@@ -275,6 +289,7 @@ void bind_runtime(nb::module_& module) {
   bind_life(type);
   bind_training(type);
   bind_fields(type);
+  bind_turns(type);
   bind_activations(type);
   bind_ranks(type);
   type.def("save", &save).def("load", &load);

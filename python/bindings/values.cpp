@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "plan/plan.h"
 
 namespace tierflow::python {
 namespace {
@@ -82,6 +83,7 @@ void bind_values(nb::module_& module) {
   nb::class_<Review>(module, "Review")
       .def_ro("rebalance", &Review::rebalance)
       .def_ro("often", &Review::often);
+  module.attr("PLAIN_TERMS") = kPlainTerms;
   module.attr("GRADIENT_ONLY") = Reservation::kGradientOnly;
   bind_config(module);
 }
@@ -98,6 +100,7 @@ nb::dict to_dict(const Stats& stats) {
   dict["budget_bytes"] = by_name(stats.budget_bytes);
   dict["moved_bytes"] = by_name(stats.moved_bytes);
   dict["moved_activation_bytes"] = by_name(stats.moved_activation_bytes);
+  dict["micro_batches_together"] = stats.micro_batches_together;
   dict["steps"] = stats.steps;
   dict["stall_seconds"] = stats.stall_seconds;
   dict["awaited_seconds"] = by_name(stats.awaited_seconds);

@@ -11,8 +11,8 @@ from tierflow._core import format_size
 class Stats:
     """Tiers are device, host and disk. Routes are upload, download, disk_read, disk_write and send.
 
-    Fields are weight, gradient, remainder, moment1 and moment2. Routes also count activation.
-    A stall awaits an update, weights, gradients, activations, a save or ranks.
+    Fields are weight, gradient, remainder, moment1, moment2 and carry. Routes also count
+    activation. A stall awaits an update, weights, gradients, activations, a save or ranks.
     """
 
     device: str
@@ -25,6 +25,7 @@ class Stats:
     budget_bytes: dict[str, int]
     moved_bytes: dict[str, dict[str, int]]
     steps: int
+    micro_batches_together: int
     stall_seconds: float
     awaited_seconds: dict[str, float]
     update_seconds: float
@@ -49,12 +50,14 @@ class Stats:
             for route, fields in self.moved_bytes.items()
         }
         engine = f", disk through {self.io_engine}" if self.io_engine else ""
+        together = self.micro_batches_together
         lines = [
             f"{self.device}, optimizer on {self.threads} {self.instruction_set} threads{engine}",
             self.placement(),
             _table("moved", moved),
             f"{self.steps:,} steps: {self.update_seconds:.2f} s in the CPU optimizer, "
             f"{self.stall_seconds:.2f} s stalled",
+            f"accumulate takes {together} micro-batches together" if together > 1 else "",
             _table("stalled", {"seconds": self.awaited_seconds}, "{:.2f}".format),
             *(f"note: {note}" for note in self.notes),
         ]

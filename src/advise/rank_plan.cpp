@@ -50,7 +50,8 @@ void settle_weights(const Model& model, const Budgets& budgets, RankPlan& rank) 
       }
     }
   }
-  Plan plan{std::vector<Placement>(loaded.size())};
+  Plan plan;
+  plan.placements.resize(loaded.size());
   plan_device(loaded, budgets, plan);
   for (std::size_t i = 0; i < loaded.size(); ++i) {
     rank.records[i].highest = std::max(plan.placements[i].residence, Residence::mirrored);

@@ -122,6 +122,7 @@ void SimDevice::accumulate(Stream stream, const cpu_adam::Accumulation& argument
   const Lock lock = enter();
   const std::size_t lane = begin(stream);
   device_access(lane, arguments.total, Access::write, "an accumulation");
+  device_access(lane, arguments.remainder, Access::write, "an accumulation");
   device_access(lane, std::as_bytes(std::span(summary, 1)), Access::write, "a summary");
   // The caller frees `incoming` on return, as a stream-ordered allocator would let it.
   streams_.enqueue(lane,

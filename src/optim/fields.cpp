@@ -7,6 +7,17 @@
 #include "base/rounding.h"
 
 namespace tierflow {
+namespace {
+
+/// The gradient's bytes have become its whole value.
+void start_sum(Record& record, GradientState::Known summary_is) {
+  record.gradient.scale = 1;
+  record.gradient.summary_is = summary_is;
+  record.gradient.terms = 0;
+  record.homes[Field::carry].blank = true;
+}
+
+}  // namespace
 
 void Fields::read(Record& record, Field field, std::size_t first, std::span<std::byte> values) {
   const Home& home = record.homes[field];
@@ -48,10 +59,7 @@ void Fields::write(Record& record, Field field, std::size_t first,
     io_.store(home, first * record.demand.element_bytes[field], values);
   }
   home.blank = false;
-  if (field == Field::gradient) {
-    record.gradient.scale = 1;
-    record.gradient.summary_is = GradientState::Known::nowhere;
-  }
+  if (field == Field::gradient) start_sum(record, GradientState::Known::nowhere);
 }
 
 void Fields::for_moment_blocks(Record& record, Field field, std::size_t first,
@@ -140,9 +148,8 @@ void Fields::clear(Record& record, Field field) {
   record.homes[field].blank = true;
   if (field == Field::remainder) record.awaited_checksum.reset();
   if (field == Field::gradient) {
-    record.gradient.scale = 1;
+    start_sum(record, GradientState::Known::on_host);
     record.gradient.summary = {};
-    record.gradient.summary_is = GradientState::Known::on_host;
   }
 }
 
@@ -165,10 +172,7 @@ void Fields::realize(Record& record, Field field) {
     io_.store(home, first * each, values);
   });
   home.blank = false;
-  if (scaled) {
-    record.gradient.scale = 1;
-    record.gradient.summary_is = GradientState::Known::nowhere;
-  }
+  if (scaled) start_sum(record, GradientState::Known::nowhere);
 }
 
 std::uint64_t Fields::remainder_checksum(Record& record) {

@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <deque>
+#include <optional>
+#include <vector>
 
-#include "base/rounding.h"
+#include "base/text.h"
 
 namespace tierflow {
 namespace {
@@ -21,6 +22,10 @@ Summary* device_summary(const Record& record) {
 
 }  // namespace
 
+bool wants_carry(const Record& record) {
+  return record.gradient.terms >= kPlainTerms && record.bytes_each(Field::carry) > 0;
+}
+
 GradientInfo info_of(const GradientState& state) {
   const double factor = std::abs(state.scale);
   // In fp32, as the kernels apply it.
@@ -30,13 +35,11 @@ GradientInfo info_of(const GradientState& state) {
 
 void Gradients::detach() {
   for (Record& record : store_.records()) record.gradient.device_summary = {};
-  slots_ = {};
-  queue_.resize({});
+  buffers_.resize({}, {});
 }
 
 void Gradients::attach(const Plan& plan) {
-  slots_ = DeviceSlots(context_, plan.gradient_pool);
-  queue_.resize(plan.write_pool);
+  buffers_.resize(plan.gradient_pool, plan.write_pool);
   for (Record& record : store_.records()) {
     if (!record.has(Field::gradient)) continue;
     record.gradient.device_summary = Block(context_, Block::Kind::device, sizeof(Summary));
@@ -48,119 +51,47 @@ void Gradients::accumulate(Record& record, DType dtype, std::span<const std::byt
   if (values.empty()) return;
   Device& device = *context_.device;
   GradientState& state = record.gradient;
-  Home& home = record.homes[Field::gradient];
-  const std::size_t in_memory_bytes =
-      home.memory_bytes() / element_bytes(record.gradient_dtype) * element_bytes(dtype);
-  cpu_adam::Accumulation arguments{record.gradient_dtype, dtype,
-                                   home.memory.bytes(),   values.first(in_memory_bytes),
-                                   !home.blank,           static_cast<float>(state.scale)};
+  Home& total = record.homes[Field::gradient];
+  Home& carry = record.homes[Field::carry];
+  const bool carries = wants_carry(record) && record.has(Field::carry);
+  const std::size_t each = element_bytes(record.gradient_dtype);
 
+  if (wants_carry(record) && !carries) {
+    context_.ledger.note_once(
+        concat("a sum of more than ", kPlainTerms,
+               " bf16 gradients is rounded after each, as in PyTorch: "
+               "to keep it exact, raise host_memory by the size of the gradients, or pass nvme="));
+  }
+
+  const std::vector<GradientBuffers::Part> parts = buffers_.cut(record, carries);
   wait_for(device, stream, state.accumulated, Wait::accumulate_after_accumulate);
   device.zero(stream, state.device_summary.bytes());
-  if (home.memory.on_device()) {
-    accumulate_in_place(record, arguments, stream);
-  } else if (in_memory_bytes > 0) {
-    if (arguments.add) {
-      home.hazards.wait_for_write(device, device.upload_stream(),
-                                  Wait::old_gradient_after_download);
-    }
-    home.hazards.after_write(accumulate_on_host(record, arguments, stream));
-  }
-  if (in_memory_bytes < values.size()) {
-    arguments.total = {};
-    arguments.incoming = values.subspan(in_memory_bytes);
-    accumulate_on_disk(record, arguments, stream);
-  }
-  home.blank = false;
-  state.scale = 1;
-  state.summary_is = Known::on_device;
-}
-
-void Gradients::accumulate_in_place(Record& record, const cpu_adam::Accumulation& arguments,
-                                    Stream stream) {
-  Device& device = *context_.device;
-  Hazards& hazards = record.homes[Field::gradient].hazards;
-  hazards.wait_for_reads(device, stream, Wait::accumulate_after_device_update);
-  device.accumulate(stream, arguments, device_summary(record));
-  record.gradient.accumulated = device.record(stream);
-  hazards.after_write(record.gradient.accumulated);
-}
-
-Event Gradients::accumulate_on_host(Record& record, const cpu_adam::Accumulation& arguments,
-                                    Stream stream) {
-  Device& device = *context_.device;
-  if (!device.discrete()) {
-    device.accumulate(stream, arguments, device_summary(record));
-    return nullptr;
-  }
-  const Stream up = device.upload_stream();
-  const Stream down = device.download_stream();
-  const std::size_t elements = arguments.elements();
-  const std::size_t slot_elements = slots_.slot_bytes() / element_bytes(arguments.total_type);
-
-  Event downloaded;
-  for (std::size_t first = 0; first < elements; first += slot_elements) {
-    cpu_adam::Accumulation piece =
-        arguments.slice(first, std::min(slot_elements, elements - first));
-    const std::span<std::byte> on_host = piece.total;
-    DeviceSlots::Slot& slot = slots_.next();
-    piece.total = slot.memory.first(on_host.size());
-
-    if (arguments.add) {
-      wait_for(device, up, slot.free, Wait::old_gradient_after_slot);
-      device.upload(piece.total, on_host);
-      wait_for(device, stream, device.record(up), Wait::accumulate_after_old_gradient);
-      context_.ledger.moved(Route::upload, Field::gradient, on_host.size());
-    } else {
-      wait_for(device, stream, slot.free, Wait::accumulate_after_slot);
+  for (const auto& [first_byte, size_bytes] : parts) {
+    cpu_adam::Accumulation piece{record.gradient_dtype, dtype};
+    const GradientBuffers::Buffer sum =
+        buffers_.open(record, total, first_byte, size_bytes, stream);
+    piece.total = sum.memory;
+    piece.incoming = values.subspan(first_byte / each * element_bytes(dtype),
+                                    size_bytes / each * element_bytes(dtype));
+    piece.add = !total.blank;
+    piece.total_scale = static_cast<float>(state.scale);
+    std::optional<GradientBuffers::Buffer> rest;
+    if (carries) {
+      rest = buffers_.open(record, carry, first_byte, size_bytes, stream);
+      piece.remainder = rest->memory;
+      if (carry.blank) device.zero(stream, piece.remainder);
     }
     device.accumulate(stream, piece, device_summary(record));
-    record.gradient.accumulated = device.record(stream);
-
-    wait_for(device, down, record.gradient.accumulated, Wait::download_after_accumulate);
-    device.download(on_host, piece.total);
-    slot.free = downloaded = device.record(down);
-    context_.ledger.moved(Route::download, Field::gradient, on_host.size());
+    state.accumulated = device.record(stream);
+    buffers_.close(sum, holding_);
+    if (rest) buffers_.close(*rest, holding_);
   }
-  return downloaded;
-}
-
-void Gradients::accumulate_on_disk(Record& record, const cpu_adam::Accumulation& arguments,
-                                   Stream stream) {
-  Home& home = record.homes[Field::gradient];
-  {
-    Monitor::Lock lock = context_.monitor.lock();
-    context_.monitor.stall(lock, Awaited::gradients, [&] { return home.pending_writes == 0; });
-  }
-  const std::size_t slot_bytes = queue_.slot_bytes();
-  const auto transfer = [&](nvme::Direction direction, std::size_t first_byte,
-                            const DiskQueue::Slot& slot) {
-    const std::size_t size_bytes = std::min(slot_bytes, home.size_bytes - first_byte);
-    return home.transfer(direction, first_byte,
-                         slot.memory.first(round_up(size_bytes, kPageBytes)));
-  };
-
-  // Half of the slots read the old total ahead, while the others write the new one.
-  const std::size_t depth = arguments.add ? queue_.slots() / 2 : 1;
-  std::deque<DiskQueue::Slot*> taken;
-  std::span<const std::byte> rest = arguments.incoming;
-  for (std::size_t first = home.memory_bytes(); first < home.size_bytes; first += slot_bytes) {
-    for (std::size_t next = first + taken.size() * slot_bytes;
-         next < home.size_bytes && taken.size() < depth; next += slot_bytes) {
-      DiskQueue::Slot& slot = *taken.emplace_back(&queue_.take());
-      if (arguments.add) queue_.read(slot, transfer(nvme::Direction::read, next, slot));
-    }
-    DiskQueue::Slot& slot = *taken.front();
-    taken.pop_front();
-    queue_.await(slot);
-
-    cpu_adam::Accumulation part = arguments;
-    part.total = slot.memory.first(std::min(slot_bytes, home.size_bytes - first));
-    part.incoming = rest.first(part.elements() * element_bytes(part.incoming_type));
-    rest = rest.subspan(part.incoming.size());
-    queue_.write(slot, accumulate_on_host(record, part, stream),
-                 transfer(nvme::Direction::write, first, slot), home.pending_writes);
-  }
+  total.blank = false;
+  carry.blank = !carries;
+  state.scale = 1;
+  state.summary_is = Known::on_device;
+  ++state.terms;
+  state.applied = false;
 }
 
 GradientInfo Gradients::info(Record& record) {

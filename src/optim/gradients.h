@@ -1,14 +1,21 @@
 #pragma once
 
+// Each addition rounds a bf16 sum, and the errors grow with the number of terms: to 5% at 256. So
+// after `kPlainTerms` of them, a gradient keeps what the rounding drops in a second field, its
+// carry. The two are an fp32 sum, split as a master is. The gradient itself is always that sum,
+// rounded once, so nothing but the next addition needs the carry.
+
 #include <cstddef>
 #include <span>
 
-#include "store/device_slots.h"
-#include "store/disk_queue.h"
+#include "optim/gradient_buffers.h"
 #include "store/store.h"
 #include "tierflow/runtime.h"
 
 namespace tierflow {
+
+/// Whether the next term is added with a carry, if the record has room for one.
+bool wants_carry(const Record& record);
 
 /// For a summary that is on the host.
 GradientInfo info_of(const GradientState& state);
@@ -17,11 +24,14 @@ GradientInfo info_of(const GradientState& state);
 /// for the record's update.
 class Gradients {
  public:
-  Gradients(Context& context, Store& store)
-      : context_(context), store_(store), queue_(context, Awaited::gradients) {}
+  Gradients(Context& context, Store& store) : context_(context), store_(store), buffers_(context) {}
 
-  /// Waits until every gradient that is bound for the disk is there.
-  void flush() { queue_.flush(); }
+  /// While set, what `accumulate` has added up stays on the device, as far as there is room.
+  void hold(bool more_follow) { holding_ = more_follow; }
+  /// Starts to send home what is held. Until then, the home of such a gradient is stale.
+  void send_held() { buffers_.send_held(); }
+  /// Sends what is held, and waits until every gradient that is bound for the disk is there.
+  void flush() { buffers_.flush(); }
   /// Frees the slots and summaries. Flush and drain first.
   void detach();
   void attach(const Plan& plan);
@@ -33,17 +43,12 @@ class Gradients {
   void fetch_summaries();
 
  private:
-  void accumulate_in_place(Record& record, const cpu_adam::Accumulation& arguments, Stream stream);
-  /// Adds to a total in host memory. Returns the end of the device's use of it.
-  Event accumulate_on_host(Record& record, const cpu_adam::Accumulation& arguments, Stream stream);
-  /// `arguments` has no total, and the incoming values from the first element on disk.
-  void accumulate_on_disk(Record& record, const cpu_adam::Accumulation& arguments, Stream stream);
   void summarize_on_host(Record& record);
 
   Context& context_;
   Store& store_;
-  DeviceSlots slots_;
-  DiskQueue queue_;
+  GradientBuffers buffers_;
+  bool holding_ = false;
 };
 
 }  // namespace tierflow

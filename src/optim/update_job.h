@@ -9,6 +9,7 @@ namespace tierflow {
 /// Notes an update in the record, whose state is no longer blank afterwards.
 inline void count_update(Record& record, const Hyperparameters& hyper) {
   ++record.step_count;
+  record.gradient.applied = true;
   if (record.has(Field::remainder)) record.homes[Field::remainder].blank = false;
   for (const Field moment : moment_fields(moment_count(hyper))) record.homes[moment].blank = false;
 }

@@ -58,7 +58,7 @@ class DevicePlanner {
     for (const std::size_t i : by_priority(demands)) {
       const Demand& demand = demands[i];
       const std::uint64_t weight = cost(demand, Field::weight);
-      std::uint64_t rest = cost(demand, Field::gradient);
+      std::uint64_t rest = cost(demand, Field::gradient) + cost(demand, Field::carry);
       for (const Field field : kStateFields) rest += cost(demand, field);
       largest_bytes_ = std::max(largest_bytes_, weight);
       whole_bytes_ += weight + rest;
@@ -74,7 +74,8 @@ class DevicePlanner {
       // With k micro-batches, a byte of a gradient saves 2(k - 1) on the link, and one of state
       // 0.4.
       if (budgets.accumulates && demand.trained() && demand.highest >= Residence::summed) {
-        gradients.push_back({i, Residence::summed, cost(demand, Field::gradient)});
+        gradients.push_back(
+            {i, Residence::summed, cost(demand, Field::gradient) + cost(demand, Field::carry)});
         rest -= gradients.back().bytes;
       }
       if (may_move) later.push_back({i, Residence::device, rest});

@@ -21,7 +21,7 @@ constexpr std::array kParts{Part::weight, Part::gradient, Part::state};
 
 constexpr Part part_of(Field field) {
   if (field == Field::weight) return Part::weight;
-  return field == Field::gradient ? Part::gradient : Part::state;
+  return field == Field::gradient || field == Field::carry ? Part::gradient : Part::state;
 }
 
 /// One being read, one in the optimizer, one being written.
@@ -66,6 +66,7 @@ struct Needs {
       if (!demands[i].trained()) continue;
       std::size_t each = 0;
       for (const Field field : kFields) {
+        if (field == Field::carry) continue;  // An update does not use it.
         if (part_of(field) < spilled && !is_on_device(i, field)) continue;
         each += demands[i].element_bytes[field];
       }

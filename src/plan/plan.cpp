@@ -13,8 +13,10 @@
 
 namespace tierflow {
 
-Plan make_plan(std::span<const Demand> demands, const Budgets& budgets) {
+Plan place(std::span<const Demand> demands, const Budgets& budgets) {
   Plan plan;
+  plan.activation_bytes = budgets.activation_bytes;
+  plan.activation_part_bytes = activation_part_bytes(budgets);
   for (const Demand& demand : demands) {
     plan.placements.emplace_back().memory_elements.values.fill(demand.elements);
   }
@@ -52,7 +54,8 @@ Plan make_plan_near(std::span<const Demand> demands, const Budgets& budgets,
 }
 
 std::size_t activation_part_bytes(const Budgets& budgets) {
-  return std::clamp(std::bit_floor(budgets.activation_bytes / 256), kPageBytes, 4 * kMiB);
+  return std::clamp(std::bit_floor(budgets.activation_bytes / 256), kPageBytes,
+                    budgets.most_part_bytes);
 }
 
 std::vector<std::span<std::byte>> Pool::cut(std::span<std::byte> memory) const {

@@ -33,7 +33,7 @@ constexpr bool has_mirror(Residence residence) {
 /// Whether the field's home is the device.
 constexpr bool lives_on_device(Residence residence, Field field) {
   return residence == Residence::device ||
-         (residence == Residence::summed && field == Field::gradient);
+         (residence == Residence::summed && (field == Field::gradient || field == Field::carry));
 }
 
 /// What one record needs.
@@ -51,10 +51,41 @@ struct Demand {
   bool operator==(const Demand&) const = default;
 };
 
+/// What micro-batches need to take turns, a block at a time.
+struct Turns {
+  std::size_t micro_batches = 0;
+  // The most that one turn uses.
+  std::uint64_t weight_bytes = 0;
+  std::uint64_t gradient_bytes = 0;
+  std::size_t tensors = 0;
+  // As in `MicroBatches`.
+  std::vector<std::uint64_t> saved_bytes;
+  std::uint64_t live_bytes = 0;
+  std::uint64_t shared_bytes = 0;
+  // With several ranks: what one micro-batch exchanges, and the window that a plan leaves aside.
+  std::uint64_t exchanged_bytes = 0;
+  std::size_t gather_window_bytes = 0;
+
+  /// Grows to cover `other` too. False if it did already.
+  bool add(const Turns& other);
+  bool operator==(const Turns&) const = default;
+};
+
+/// What a plan grants them, beside a larger window and more slots.
+struct TurnRoom {
+  std::size_t together = 1;
+  // With several ranks. The second is for the sums of a block's gradients.
+  std::size_t gather_window_bytes = 0;
+  std::size_t sum_bytes = 0;
+};
+
 struct Budgets {
   std::uint64_t host_bytes = 0;
   bool has_disk = false;
-  bool discrete = false;  ///< Whether there is a device tier at all.
+  bool long_sums = false;  ///< Whether 16-bit gradients get carries, if there is room.
+  Turns turns;
+  std::size_t most_part_bytes = std::size_t{4} << 20;  ///< Of an activation.
+  bool discrete = false;                               ///< Whether there is a device tier at all.
   std::uint64_t device_bytes = 0;
   std::size_t device_granule_bytes = 256;
   std::size_t chunk_elements = 0;
@@ -82,6 +113,11 @@ struct Pool {
 };
 
 struct Plan {
+  bool carries = false;  ///< Whether it is for `with_carries` of the demands.
+  TurnRoom turns;
+  std::uint64_t activation_bytes = 0;  ///< That of the budgets, or else what turns need.
+  std::size_t activation_part_bytes = 0;
+
   std::vector<Placement> placements;  ///< One for each demand.
   std::size_t window_bytes = 0;       ///< Weights that stream. In RAM, without a discrete device.
   Pool gradient_pool;                 ///< Device: gradients on their way to the host.
@@ -106,12 +142,19 @@ Plan make_plan_near(std::span<const Demand> demands, const Budgets& budgets,
 std::size_t activation_part_bytes(const Budgets& budgets);
 Pool activation_device_pool(const Budgets& budgets);
 
+/// A smaller activation would waste most of its part.
+constexpr std::size_t least_stash_bytes(std::size_t part_bytes) { return part_bytes / 4; }
+
+std::vector<Demand> with_carries(std::span<const Demand> demands);
+
 /// Small budgets get small chunks, so that staging stays a few percent of them.
 std::size_t default_chunk_elements(std::uint64_t host_bytes);
 
 /// What an allocation takes from the device.
 std::uint64_t device_cost(std::uint64_t size_bytes, std::size_t granule_bytes);
 
+/// A bf16 sum of up to this many terms is within 0.5% without a carry.
+inline constexpr std::size_t kPlainTerms = 8;
 /// Host buffers for copies outside the update: this many, each of one fp32 chunk.
 inline constexpr std::size_t kScratchBuffers = 3;
 /// Host buffers for a save or a load: this many, each of one byte for each element of a chunk.

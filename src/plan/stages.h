@@ -16,6 +16,9 @@ inline constexpr std::uint64_t kBudgetBytesPerChunkElement = 512;
 /// `default_chunk_elements`, before it is rounded down to a power of two.
 std::size_t ideal_chunk_elements(std::uint64_t host_bytes);
 
+/// `make_plan`, for the demands as they are.
+Plan place(std::span<const Demand> demands, const Budgets& budgets);
+
 /// Sets residences, the window and the gradient pool.
 void plan_device(std::span<const Demand> demands, const Budgets& budgets, Plan& plan);
 

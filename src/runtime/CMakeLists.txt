@@ -1,4 +1,4 @@
-tierflow_layer(runtime SOURCES arguments.cpp core.cpp core_room.cpp runtime.cpp settings.cpp LIBRARIES tierflow_checkpoint)
+tierflow_layer(runtime SOURCES arguments.cpp core.cpp core_room.cpp core_sums.cpp runtime.cpp settings.cpp LIBRARIES tierflow_checkpoint)
 
 # What programs link: the public headers, and none of src/.
 add_library(tierflow INTERFACE)

@@ -69,6 +69,8 @@ class Backend {
   [[nodiscard]] virtual std::size_t window_bytes() = 0;
   virtual void accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                           Stream stream) = 0;
+  [[nodiscard]] virtual TurnPlan plan_turns(Turns turns) = 0;
+  virtual void begin_turn(std::size_t index, bool more_follow) = 0;
   [[nodiscard]] virtual GradientInfo gradient_info(Record& record) = 0;
   virtual void scale_gradient(Record& record, double factor) = 0;
   virtual void update(std::span<const Group> groups, Stream stream, bool ends_step) = 0;

@@ -36,6 +36,8 @@ Core::Core(const Config& config, Parts parts)
   context->chunk_elements = budgets.chunk_elements;
   plan_.device_budget_bytes = budgets.device_bytes;
   plan_.activation_pool = activation_device_pool(budgets);
+  plan_.activation_bytes = budgets.activation_bytes;
+  plan_.activation_part_bytes = activation_part_bytes(budgets);
 }
 
 Core::~Core() {
@@ -68,6 +70,8 @@ Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
   for (const Slice& slice : slices) {
     Record& record = *records.emplace_back(&store.at(slice.record));
     const std::size_t each = element_bytes(record.dtype);
+    // Another micro-batch has begun. By the time of its gradient, a lease may be held.
+    if (wants_carry(record) && !record.gradient.applied) prepare_long_sums();
     fields.realize(record, Field::weight);
     requests.push_back({&record, slice.first_element * each, slice.elements * each});
     op_bytes += slice.elements * each + 2 * kPageBytes;
@@ -81,7 +85,8 @@ Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
 void Core::accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                       Stream stream) {
   reserve(settled(record, Until::published), Field::gradient);
-  accumulates_ |= !record.homes[Field::gradient].blank;
+  accumulates_ |= !record.homes[Field::gradient].blank && plan_.turns.together == 1;
+  if (wants_carry(record)) prepare_long_sums();
   gradients.accumulate(record, dtype, bytes, stream);
   if (!context->device->discrete()) heap.handed_over(bytes.size());
 }
@@ -92,6 +97,7 @@ GradientInfo Core::gradient_info(Record& record) {
 
 void Core::scale_gradient(Record& record, double factor) {
   reserve(settled(record, Until::published), Field::gradient);
+  if (record.homes[Field::gradient].blank) gradients.send_held();
   fields.scale_gradient(record, factor);
 }
 
@@ -107,6 +113,7 @@ void Core::update(std::span<const Group> groups, Stream stream, bool ends_step) 
     }
   }
   reserve(reservations);
+  gradients.send_held();
 
   Monitor::Lock lock = context->monitor.lock();
   for (const Record* record : records) check_not_leased(lock, *record, "step");
@@ -191,12 +198,14 @@ std::pair<Monitor::Lock, Event> Core::end_of_use(
 void Core::clear(Record& record, Field field) { Fields::clear(record, field); }
 
 void Core::read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) {
+  if (field == Field::gradient) gradients.send_held();
   const bool is_state = field != Field::weight && field != Field::gradient;
   fields.read(settled(record, is_state ? Until::written : Until::published), field, first, bytes);
 }
 
 void Core::write(Record& record, Field field, std::size_t first, std::span<const std::byte> bytes) {
   reserve(settled(record, Until::saved), field);
+  if (field == Field::gradient) gradients.send_held();
   const auto change = [&] { fields.write(record, field, first, bytes); };
   field == Field::weight ? change_weight(record, change) : change();
   heap.handed_over(bytes.size());
@@ -304,6 +313,7 @@ Stats Core::stats() {
   stats.budget_bytes[Tier::device] = budgets.device_bytes;
   stats.budget_bytes[Tier::host] = budgets.host_bytes;
   stats.steps = steps_;
+  stats.micro_batches_together = most_turns_;
   stats.notes = ledger.notes;
 
   for (const Awaited awaited : kAwaited) {

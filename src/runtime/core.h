@@ -36,6 +36,8 @@ class Core final : public Backend {
   Grant acquire(std::span<const Slice> slices, Stream stream) override;
   void accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                   Stream stream) override;
+  TurnPlan plan_turns(Turns turns) override;
+  void begin_turn(std::size_t index, bool more_follow) override;
   GradientInfo gradient_info(Record& record) override;
   void scale_gradient(Record& record, double factor) override;
   void update(std::span<const Group> groups, Stream stream, bool ends_step) override;
@@ -72,6 +74,7 @@ class Core final : public Backend {
                                              Stream stream) noexcept;
   /// Pinned, for saves and loads. Waits for the save that may be using it.
   std::span<std::byte> transfer_memory();
+  [[nodiscard]] const TurnRoom& turn_room() const { return plan_.turns; }
   [[nodiscard]] Stats stats();
 
   const std::shared_ptr<FileSystem> files;
@@ -99,11 +102,19 @@ class Core final : public Backend {
   void reserve(Record& record, Field field);
   /// Runs `change`, during which the device does not copy the weight.
   void change_weight(Record& record, const std::function<void()>& change);
+  /// Plans room for carries, unless that has been tried, or a lease is in the way.
+  void prepare_long_sums();
+  /// After `plan` could not be carried out. False if accumulation has no part in it.
+  bool give_up_room_for_sums(const Plan& plan);
+  /// Keeps the present plan if there is no room for another.
+  void plan_for_sums();
   void flush_trace();
 
   Block transfer_memory_;
   Saver saver_;
   Plan plan_;
+  bool sums_are_refused_ = false;  ///< The machine lacked what a plan for them counted on.
+  std::size_t most_turns_ = 1;
   std::uint64_t steps_ = 0;
   bool budget_is_given_;
   std::optional<DeviceBudget> device_budget_;  ///< Set while the budget follows the card.

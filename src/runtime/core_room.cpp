@@ -105,7 +105,8 @@ void Core::change_plan(const std::vector<Demand>& demands, const Plan& plan) {
     } catch (const CapacityError&) {
       throw Error(concat(refusal.what(), "; the memory held before could not be taken again"));
     }
-    throw;
+    if (!give_up_room_for_sums(plan)) throw;
+    return change_plan(demands, plan_for(demands, budgets));
   }
   plan_ = plan;
   budgets.device_bytes = plan.device_budget_bytes;
@@ -113,7 +114,7 @@ void Core::change_plan(const std::vector<Demand>& demands, const Plan& plan) {
 }
 
 void Core::rearrange(const std::vector<Demand>& demands, const Plan& plan) {
-  activations.detach();
+  activations.detach(plan);
   cache.detach();
   gradients.detach();
   pipeline.detach();
@@ -140,7 +141,10 @@ std::vector<RecordId> Core::add(std::span<const TensorSpec> specs) {
 void Core::expect(std::span<const TensorSpec> specs, std::span<const Field> wanted) {
   std::vector<Demand> demands = store.demands();
   for (const TensorSpec& spec : specs) demands.push_back(demand_of(spec, wanted));
-  expect(demands, budgets);
+  Budgets bare = budgets;  // What accumulation has been given would give way.
+  bare.long_sums = false;
+  bare.turns = {};
+  expect(demands, bare);
 }
 
 void Core::expect(std::span<const Demand> demands, const Budgets& within) {

@@ -18,6 +18,10 @@ void abandon_if_forked(std::shared_ptr<Backend>& backend) {
   } const abandoned{std::move(backend)};
 }
 
+void check_not_carry(Field field) {
+  if (field == Field::carry) throw UsageError("a carry is part of its gradient; use that");
+}
+
 void update_in_turn(Backend& backend, std::span<const Group> groups, Stream stream,
                     bool ends_step) {
   backend.call([&] {
@@ -136,6 +140,28 @@ void Runtime::accumulate(RecordId record, DType dtype, std::span<const std::byte
   });
 }
 
+TurnPlan Runtime::plan_turns(const MicroBatches& batches) {
+  return backend_->call([&] {
+    Turns turns{.micro_batches = batches.count,
+                .saved_bytes = batches.saved_bytes,
+                .live_bytes = batches.live_bytes,
+                .shared_bytes = batches.shared_bytes};
+    for (const std::vector<RecordId>& records : batches.turns) {
+      Turns one{.tensors = records.size()};
+      for (const RecordId id : records) {
+        one.weight_bytes += backend_->at(id).demand.bytes(Field::weight);
+        one.gradient_bytes += backend_->at(id).demand.bytes(Field::gradient);
+      }
+      turns.add(one);
+    }
+    return backend_->plan_turns(std::move(turns));
+  });
+}
+
+void Runtime::begin_turn(std::size_t index, bool more_follow) {
+  backend_->call([&] { backend_->begin_turn(index, more_follow); });
+}
+
 GradientInfo Runtime::gradient_info(RecordId record) {
   return backend_->call([&] { return backend_->gradient_info(backend_->at(record)); });
 }
@@ -155,6 +181,7 @@ void Runtime::step(std::span<const Group> groups, Stream stream) {
 void Runtime::clear(RecordId record, Field field) {
   backend_->call([&] {
     if (field == Field::weight) throw UsageError("a weight cannot be cleared; write zeros to it");
+    check_not_carry(field);
     backend_->clear(backend_->at(record), field);
   });
 }
@@ -163,6 +190,7 @@ void Runtime::read(RecordId record, Field field, std::size_t first_element,
                    std::span<std::byte> values) {
   backend_->call([&] {
     Record& source = backend_->at(record);
+    check_not_carry(field);
     check_range(source, source.value_bytes(field), first_element, values.size());
     backend_->read(source, field, first_element, values);
   });
@@ -172,6 +200,7 @@ void Runtime::write(RecordId record, Field field, std::size_t first_element,
                     std::span<const std::byte> values) {
   backend_->call([&] {
     Record& target = backend_->at(record);
+    check_not_carry(field);
     check_range(target, target.value_bytes(field), first_element, values.size());
     backend_->write(target, field, first_element, values);
   });

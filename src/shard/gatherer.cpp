@@ -168,6 +168,11 @@ void Gatherer::finish(Whole& whole, Stream stream) {
   whole.hazards.after_write(device.record(stream));
 }
 
+bool Gatherer::is_in_use() {
+  take_back();
+  return std::ranges::any_of(wholes_, [](const Whole& whole) { return whole.leases > 0; });
+}
+
 void Gatherer::check_unused(const Sharded& tensor, const char* action) {
   take_back();
   for (auto entry = ids_.lower_bound({tensor.id});

@@ -48,6 +48,8 @@ class Gatherer {
   void check_unused(const Sharded& tensor, const char* action);
   /// The weight has changed.
   void invalidate(RecordId tensor);
+  void expect_turns(bool has_turns) { policy_.has_turns = has_turns; }
+  [[nodiscard]] bool is_in_use();
   void stepped() { policy_.order.stepped(); }
 
  private:

@@ -20,6 +20,50 @@ std::size_t entry_bytes(const Sharded& tensor, const Stripe& stripe) {
 
 void Reducer::accumulate(Sharded& tensor, DType dtype, std::span<const std::byte> values,
                          Stream stream, bool may_keep) {
+  const bool is_first = !sums_.contains(tensor.id);
+  if (is_first) {
+    if (sums_.empty()) used_sum_bytes_ = 0;
+    const DType sum_type = sums_are_wide_ ? DType::fp32 : tensor.gradient_dtype;
+    const std::size_t size_bytes = tensor.demand.elements * element_bytes(sum_type);
+    if (!holding_ || values.empty() || used_sum_bytes_ + size_bytes > sum_memory_.bytes().size()) {
+      return pass_on(tensor, dtype, values, stream, may_keep || holding_);
+    }
+    sums_[tensor.id] = {sum_type, sum_memory_.bytes().subspan(used_sum_bytes_, size_bytes)};
+    used_sum_bytes_ += round_up(size_bytes, kWindowAlignmentBytes);
+  }
+  Sum& sum = sums_.at(tensor.id);
+  sum.stream = stream;
+  sum.may_keep = may_keep;
+  wait_for(device_, stream, cast_, Wait::cast_after_cast);
+  device_.accumulate(stream, {sum.dtype, dtype, sum.values, values, !is_first},
+                     wire_.unread_summary(1));
+  cast_ = device_.record(stream);
+  if (!holding_) send_sum(tensor);
+}
+
+void Reducer::send_sum(Sharded& tensor) {
+  const Sum sum = sums_.extract(tensor.id).mapped();
+  device_.note_compute_read(sum.stream, sum.values);
+  pass_on(tensor, sum.dtype, sum.values, sum.stream, sum.may_keep);
+  wait_for(device_, sum.stream, cast_, Wait::cast_after_cast);
+  cast_ = device_.record(sum.stream);
+}
+
+void Reducer::send_sums() {
+  while (!sums_.empty()) send_sum(tensors_[sums_.rbegin()->first]);
+}
+
+void Reducer::make_room_for_sums(const TurnRoom& room) {
+  sums_are_wide_ = room.together > kPlainTerms;
+  if (room.sum_bytes == sum_memory_.bytes().size() || !sums_.empty()) return;
+  device_.drain();
+  sum_memory_ = {};
+  sum_memory_ = Block(*core_.context, sharding_.discrete ? Block::Kind::device : Block::Kind::host,
+                      room.sum_bytes);
+}
+
+void Reducer::pass_on(Sharded& tensor, DType dtype, std::span<const std::byte> values,
+                      Stream stream, bool may_keep) {
   const std::size_t each = element_bytes(dtype);
   const auto of = [&](Range range) {
     return values.subspan(range.first * each, range.count * each);
@@ -69,6 +113,9 @@ void Reducer::send_backlog(Sharded& tensor) {
       if (stripe.records[side]) tensors_.local.clear(*stripe.records[side], Field::gradient);
     }
   }
+  // What the others send is no further micro-batch.
+  tensors_.for_each_own(tensor,
+                        [](Record& own) { own.gradient.terms = spare(own.gradient.terms, 1); });
   tensor.backlog = false;
 }
 
@@ -210,6 +257,7 @@ void Reducer::clear(Sharded& tensor) {
   if (changed_.erase(tensor.id) > 0) complete();
   std::erase_if(pending_, [&](const Entry& entry) { return entry.tensor == tensor.id; });
   arrivals_.erase(tensor.id);
+  sums_.erase(tensor.id);
   tensor.backlog = false;
   tensor.history = {};
   Fields::clear(tensor, Field::gradient);

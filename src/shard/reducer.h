@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -39,6 +40,11 @@ class Reducer {
   /// With `may_keep`, a rank that holds whole gradients sends nothing yet.
   void accumulate(Sharded& tensor, DType dtype, std::span<const std::byte> values, Stream stream,
                   bool may_keep);
+  /// While set, gradients are summed on this rank, as far as there is room, and not yet sent.
+  void hold(bool more_follow) { holding_ = more_follow; }
+  void make_room_for_sums(const TurnRoom& room);
+  /// Passes on the sums that no last term has.
+  void send_sums();
   /// Puts all that was kept into buckets.
   void send_backlog();
 
@@ -65,6 +71,17 @@ class Reducer {
     std::vector<Entries> entries;
   };
 
+  /// The gradients of micro-batches that take turns.
+  struct Sum {
+    DType dtype;
+    std::span<std::byte> values;
+    Stream stream;
+    bool may_keep;
+  };
+
+  void pass_on(Sharded& tensor, DType dtype, std::span<const std::byte> values, Stream stream,
+               bool may_keep);
+  void send_sum(Sharded& tensor);
   /// `fill` writes each part that is not empty, in the order of `stream`.
   void push(const Sharded& tensor, Stream stream, const Fill& fill);
   void send_backlog(Sharded& tensor);
@@ -84,10 +101,16 @@ class Reducer {
   Entries pending_;
   std::size_t used_bytes_ = 0;
   Event free_;  ///< The end of the last use of that bucket.
-  Event cast_;  ///< The last write to the summary of casts.
+  Event cast_;  ///< The last use of the sums, or of the summary that they share with casts.
   std::optional<Flight> flight_;
   std::set<RecordId> changed_;
   std::set<RecordId> arrivals_;
+
+  bool holding_ = false;
+  bool sums_are_wide_ = false;
+  Block sum_memory_;
+  std::size_t used_sum_bytes_ = 0;
+  std::map<RecordId, Sum> sums_;
 };
 
 }  // namespace tierflow

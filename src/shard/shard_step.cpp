@@ -94,6 +94,46 @@ void Shards::accumulate(Record& record, DType dtype, std::span<const std::byte> 
   channel.throw_if_ended();
 }
 
+TurnPlan Shards::plan_turns(Turns turns) {
+  const std::vector<Demand> wholes = tensors.demands();
+  for (const Demand& whole : wholes) {
+    turns.exchanged_bytes += whole.bytes(Field::weight) + whole.bytes(Field::gradient);
+  }
+  turns.gather_window_bytes = sharding.gather_window_bytes(wholes);
+  meetings.call("accumulate");
+  TurnPlan plan;
+  channel.attempt([&] { plan = core->call([&] { return core->plan_turns(turns); }); });
+
+  // The order of turns is that of the collectives, so all ranks take the least that any has room
+  // for.
+  TurnRoom room = core->turn_room();
+  room.together = gatherer.is_in_use() ? 1 : plan.together;
+  for (Message& message : channel.exchange(Message().put(room))) {
+    const auto other = message.take<TurnRoom>();
+    room.together = std::min(room.together, other.together);
+    room.gather_window_bytes = std::min(room.gather_window_bytes, other.gather_window_bytes);
+    room.sum_bytes = std::min(room.sum_bytes, other.sum_bytes);
+  }
+  channel.attempt([&] {
+    const std::size_t window_bytes = std::max(room.gather_window_bytes, turns.gather_window_bytes);
+    if (window_bytes != gatherer.window_bytes() && !gatherer.is_in_use())
+      gatherer.resize(window_bytes);
+    gatherer.expect_turns(room.together > 1);
+    reducer.make_room_for_sums(room);
+  });
+  channel.exchange();
+  return {room.together, plan.stashes};
+}
+
+void Shards::begin_turn(std::size_t index, bool more_follow) {
+  channel.attempt([&] {
+    if (index == 0) reducer.send_sums();
+    reducer.hold(more_follow);
+    core->call([&] { core->begin_turn(index, false); });
+  });
+  channel.throw_if_ended();
+}
+
 GradientInfo Shards::gradient_info(Record& record) {
   reduce();
   return info_of(record.gradient);

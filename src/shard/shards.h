@@ -25,6 +25,8 @@ struct Shards final : Backend {
   Grant acquire(std::span<const Slice> slices, Stream stream) override;
   void accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                   Stream stream) override;
+  TurnPlan plan_turns(Turns turns) override;
+  void begin_turn(std::size_t index, bool more_follow) override;
   GradientInfo gradient_info(Record& record) override;
   void scale_gradient(Record& record, double factor) override;
   void update(std::span<const Group> groups, Stream stream, bool ends_step) override;
@@ -56,7 +58,10 @@ struct Shards final : Backend {
   /// Brings all ranks' gradients to their owners, unless they are there.
   void reduce() {
     if (!std::exchange(unreduced, false)) return;
-    channel.attempt([&] { reducer.send_backlog(); });
+    channel.attempt([&] {
+      reducer.send_sums();
+      reducer.send_backlog();
+    });
     meetings.meet(Point::backward);
     reducer.share_summaries();
   }

@@ -25,24 +25,63 @@ std::span<Byte> part_of(std::span<Byte> whole, std::size_t first_byte, std::size
 
 Activations::Activations(Context& context, const Budgets& budgets)
     : context_(context), queue_(context, Awaited::activations) {
-  if (budgets.activation_bytes == 0) return;
-  part_bytes_ = activation_part_bytes(budgets);
-  const std::size_t all = budgets.activation_bytes / part_bytes_;
-  const Pool transit{context.disk ? std::min(all / 4, kMostQueueSlots) : 0, part_bytes_};
-  const Pool resident{all - transit.slots, part_bytes_};
-  queue_.resize(transit);
-  page_memory_ = Block(context, Block::Kind::pinned, resident.bytes());
-  for (const auto memory : resident.cut(page_memory_.bytes())) pages_.push_back({memory});
-  for (Page& page : pages_) free_pages_.push_back(&page);
+  resize(budgets.activation_bytes, activation_part_bytes(budgets));
   device_slots_ = DeviceSlots(context, activation_device_pool(budgets));
 }
 
+void Activations::detach(const Plan& plan) {
+  if (plan.activation_bytes != host_bytes_) {
+    {
+      Monitor::Lock lock = context_.monitor.lock();
+      context_.monitor.stall(lock, Awaited::activations, [&] {
+        return std::ranges::all_of(stashes_,
+                                   [](const auto& one) { return one.second.pending_writes == 0; });
+      });
+    }
+    collect_dropped();
+    if (!stashes_.empty()) return;
+    queue_.flush();
+    resize(0, 0);
+  }
+  device_slots_ = {};
+}
+
+void Activations::attach(const Plan& plan) {
+  if (host_bytes_ == 0) resize(plan.activation_bytes, plan.activation_part_bytes);
+  if (host_bytes_ == plan.activation_bytes)
+    device_slots_ = DeviceSlots(context_, plan.activation_pool);
+}
+
+void Activations::resize(std::uint64_t host_bytes, std::size_t part_bytes) {
+  host_bytes_ = part_bytes_ = 0;
+  pages_.clear();
+  free_pages_.clear();
+  page_memory_ = {};
+  queue_.resize({});
+  if (host_bytes == 0) return;
+  const std::size_t all = host_bytes / part_bytes;
+  const Pool transit{context_.disk ? std::min(all / 4, kMostQueueSlots) : 0, part_bytes};
+  const Pool resident{all - transit.slots, part_bytes};
+  queue_.resize(transit);
+  page_memory_ = Block(context_, Block::Kind::pinned, resident.bytes());
+  for (const auto memory : resident.cut(page_memory_.bytes())) pages_.push_back({memory});
+  for (Page& page : pages_) free_pages_.push_back(&page);
+  host_bytes_ = host_bytes;
+  part_bytes_ = part_bytes;
+}
+
+void Activations::begin_turn(std::size_t index) {
+  if (index == 0) ++round_;
+  turn_ = index;
+}
+
 std::optional<StashId> Activations::stash(std::span<const std::byte> values, Stream stream) {
-  if (part_bytes_ == 0 || values.size() < part_bytes_ / 4) return std::nullopt;
+  if (part_bytes_ == 0 || values.size() < least_stash_bytes(part_bytes_)) return std::nullopt;
   collect_dropped();
   Stash fresh{values.size()};
   if (!find_room(fresh)) return std::nullopt;
   const StashId id = next_id_++;
+  fresh.rank = {round_, ~turn_, id};
   Stash& stash = stashes_.emplace(id, std::move(fresh)).first->second;
 
   Device& device = *context_.device;
@@ -56,7 +95,7 @@ std::optional<StashId> Activations::stash(std::span<const std::byte> values, Str
       DiskQueue::Slot& slot = queue_.take();
       queue_.write(slot, send(slot.memory, part, stream),
                    transfer(Direction::write, stash, i, slot), stash.pending_writes);
-      unread_.insert(id);
+      unread_.insert(stash.rank);
     }
   }
   return id;
@@ -69,7 +108,7 @@ void Activations::restore(StashId id, std::span<std::byte> values, Stream stream
     throw UsageError(concat("there is no stash ", id, " of ", values.size(), " bytes"));
   }
   Stash& stash = entry->second;
-  unread_.erase(id);
+  unread_.erase(stash.rank);
   {
     Monitor::Lock lock = context_.monitor.lock();
     context_.monitor.stall(lock, Awaited::activations, [&] { return stash.pending_writes == 0; });
@@ -93,8 +132,8 @@ void Activations::restore(StashId id, std::span<std::byte> values, Stream stream
   }
   stash.next_fetch = stash.pages.size();
 
-  for (const StashId next : unread_) {
-    if (!read_ahead(stashes_.at(next))) break;
+  for (const Rank& next : unread_) {
+    if (!read_ahead(stashes_.at(std::get<2>(next)))) break;
   }
 }
 
@@ -159,7 +198,7 @@ void Activations::collect_dropped() {
     for (const auto& [part, slot] : stash.fetched) queue_.give_back(*slot, nullptr);
     fetched_slots_ -= stash.fetched.size();
     if (disk_bytes(stash) > 0) context_.disk->free(stash.disk_offset_bytes, disk_bytes(stash));
-    unread_.erase(id);
+    unread_.erase(stash.rank);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "device/hazards.h"
@@ -16,15 +17,18 @@
 namespace tierflow {
 
 /// Keeps saved activations in pinned RAM and, once that is full, on disk. Reads them ahead, the
-/// newest first. Its host pools outlast every plan. Belongs to the current caller, except for
-/// `drop`.
+/// newest first. Belongs to the current caller, except for `drop`.
 class Activations {
  public:
   Activations(Context& context, const Budgets& budgets);
 
-  /// Free and take the device's slots. The device must be idle.
-  void detach() { device_slots_ = {}; }
-  void attach(const Plan& plan) { device_slots_ = DeviceSlots(context_, plan.activation_pool); }
+  /// Free and take the pools. Those of the host stay while they hold a stash, or fit the plan. The
+  /// device must be idle.
+  void detach(const Plan& plan);
+  void attach(const Plan& plan);
+
+  /// Of micro-batches that take turns, the first gets its stashes back first.
+  void begin_turn(std::size_t index);
 
   /// Copies device memory out, in the order of `stream`. Nothing if it is too small to be worth
   /// that, or if there is no room.
@@ -40,6 +44,8 @@ class Activations {
     std::span<std::byte> memory;
     Hazards hazards;
   };
+  /// Its round, its turn counted backward, and its id. The greatest is expected first.
+  using Rank = std::tuple<std::uint64_t, std::size_t, StashId>;
   /// Equal parts, of which the first are in RAM.
   struct Stash {
     std::size_t size_bytes = 0;
@@ -48,12 +54,14 @@ class Activations {
     int pending_writes = 0;                           ///< Under the monitor.
     std::map<std::size_t, DiskQueue::Slot*> fetched;  ///< By part. Their reads have started.
     std::size_t next_fetch = 0;
+    Rank rank;
   };
 
   [[nodiscard]] std::size_t parts(const Stash& stash) const;
   [[nodiscard]] std::uint64_t disk_bytes(const Stash& stash) const;
   [[nodiscard]] Disk::Transfer transfer(nvme::Direction direction, const Stash& stash,
                                         std::size_t part, const DiskQueue::Slot& slot) const;
+  void resize(std::uint64_t host_bytes, std::size_t part_bytes);
   bool find_room(Stash& stash);
   void collect_dropped();
   /// Starts reads while slots can be spared. False once they cannot.
@@ -64,15 +72,18 @@ class Activations {
   Event receive(std::span<std::byte> values, std::span<const std::byte> host, Stream stream);
 
   Context& context_;
+  std::uint64_t host_bytes_ = 0;
   std::size_t part_bytes_ = 0;
   Block page_memory_;
   std::vector<Page> pages_;
   std::vector<Page*> free_pages_;
   DeviceSlots device_slots_;
   std::map<StashId, Stash> stashes_;
-  std::set<StashId, std::greater<>> unread_;  ///< Those with parts on disk, until first restored.
+  std::set<Rank, std::greater<>> unread_;  ///< Those with parts on disk, until first restored.
   std::size_t fetched_slots_ = 0;
   StashId next_id_ = 0;
+  std::uint64_t round_ = 0;
+  std::size_t turn_ = 0;
   std::vector<StashId> dropped_;  ///< Under the monitor.
   DiskQueue queue_;
 };

@@ -16,6 +16,8 @@ constexpr std::size_t field_bytes(Field field, DType dtype, DType gradient_dtype
                                   MomentType moment_type = MomentType::fp32) {
   if (field == Field::weight) return element_bytes(dtype);
   if (field == Field::gradient) return element_bytes(gradient_dtype);
+  if (field == Field::carry)
+    return gradient_dtype == DType::bf16 ? remainder_bytes(DType::bf16) : 0;
   return field == Field::remainder ? remainder_bytes(dtype) : moment_bytes(moment_type);
 }
 
@@ -48,7 +50,9 @@ struct GradientState {
   Known summary_is = Known::on_host;
   cpu_adam::Summary summary;
   Block device_summary;
-  Event accumulated;  ///< The last write to `device_summary`.
+  Event accumulated;      ///< The last write to `device_summary`.
+  std::size_t terms = 0;  ///< Added since it was cleared or written.
+  bool applied = false;   ///< An update has used it since the last of them.
 };
 
 /// One tensor. Members belong to the current caller, unless they say otherwise.

@@ -13,8 +13,8 @@ namespace {
 Block::Kind kind_of(Residence residence, Field field) {
   if (lives_on_device(residence, field)) return Block::Kind::device;
   // Optimizer state never meets the device's copies, and pinning it would take seconds.
-  return field == Field::weight || field == Field::gradient ? Block::Kind::pinned
-                                                            : Block::Kind::host;
+  const bool is_state = std::ranges::find(kStateFields, field) != kStateFields.end();
+  return is_state ? Block::Kind::host : Block::Kind::pinned;
 }
 
 }  // namespace
@@ -34,12 +34,15 @@ std::vector<Demand> Store::demands() const {
   demands.reserve(records_.size());
   for (const Record& record : records_) {
     demands.push_back(record.demand);
+    demands.back().element_bytes[Field::carry] = 0;
     demands.back().highest = std::max(record.residence, Residence::mirrored);
   }
   return demands;
 }
 
 void Store::apply(std::span<const Demand> demands, const Plan& plan) {
+  const std::vector<Demand> carried = plan.carries ? with_carries(demands) : std::vector<Demand>();
+  if (plan.carries) demands = carried;
   if (!demands.empty()) io_.allocate();
   while (records_.size() < demands.size()) {
     Record& record = records_.emplace_back();

@@ -21,7 +21,7 @@ class Store {
   [[nodiscard]] std::deque<Record>& records() { return records_; }
   [[nodiscard]] HomeIo& io() { return io_; }
 
-  /// What the records need at present.
+  /// What the records need at present. Carries are for the plan to add.
   [[nodiscard]] std::vector<Demand> demands() const;
 
   /// Gives record `i` the fields of `demands[i]`, where `plan` puts them, and keeps the values of

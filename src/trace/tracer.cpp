@@ -109,7 +109,13 @@ void Tracer::end_compute(Stream stream) {
 void Tracer::start_compute(Stream stream, std::string_view name) {
   Stamp start = device_.stamp(stream);
   const std::lock_guard lock(mutex_);
-  computing_.emplace(name, std::move(start));
+  computing_.emplace(turn_ == 0 ? std::string(name) : concat(name, " #", turn_ + 1),
+                     std::move(start));
+}
+
+void Tracer::turn(std::size_t index) {
+  const std::lock_guard lock(mutex_);
+  turn_ = index;
 }
 
 std::optional<std::string> Tracer::flush() {

@@ -62,6 +62,9 @@ class Tracer {
   /// For work on the device, whose times are known later.
   void span(Lane lane, std::string_view name, Stamp start, Stamp end, std::uint64_t size_bytes = 0);
 
+  /// The compute that follows is that of a round's `index`th micro-batch.
+  void turn(std::size_t index);
+
   /// Ends the compute of a device that is the host.
   void host_stalls() {
     if (!device_.discrete()) end_compute({});
@@ -89,6 +92,7 @@ class Tracer {
   std::deque<Span> spans_;
   std::map<std::string, std::string, std::less<>> names_;
   std::optional<std::pair<std::string, Stamp>> computing_;
+  std::size_t turn_ = 0;
   bool stopped_ = false;
 
   std::mutex flushing_;

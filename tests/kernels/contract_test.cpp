@@ -151,7 +151,7 @@ TEST_P(Kernels, UpdateWithSmallerMoments) {
 
 TEST_P(Kernels, UpdateSizesAroundATile) {
   for (const std::size_t elements : {0, 1, 3, 255, 256, 257, 1023, 1024, 1025, 1028}) {
-    Tensor tensor({kRules[0].hyper, 2, 1, DType::bf16, DType::bf16}, elements);
+    Tensor tensor({cpu_adam::testing::kRules[0].hyper, 2, 1, DType::bf16, DType::bf16}, elements);
     tensor.fill(random_, Values::ordinary);
     expect_same_update(tensor);
   }
@@ -164,7 +164,7 @@ TEST_P(Kernels, UpdateWithOneFieldMisaligned) {
       for (const std::size_t shift : {1, 2, 4}) {
         Shifts shifts;
         shifts.elements[field] = shift;
-        Tensor tensor({kRules[0].hyper, 2, 1, type, type}, 1024, shifts);
+        Tensor tensor({cpu_adam::testing::kRules[0].hyper, 2, 1, type, type}, 1024, shifts);
         tensor.fill(random_, Values::ordinary);
         expect_same_update(tensor);
       }
@@ -205,6 +205,38 @@ TEST_P(Kernels, AccumulateWithOneFieldMisaligned) {
       expect_same_accumulation(gradients, summary);
     }
   });
+}
+
+TEST_P(Kernels, AccumulateWithARemainderAsInFp32) {
+  constexpr std::size_t kElements = kBlockElements + 77;
+  for (const DType incoming : kTypes) {
+    for (const std::size_t shift : {0, 1}) {
+      Gradients wide({DType::fp32, incoming, {}, {}, true, 0.7F}, kElements, true);
+      wide.fill(random_, Values::ordinary);
+      Buffer total(2, kElements);
+      Buffer rest(2, kElements, shift);
+      cpu_adam::split_master(DType::bf16, wide.total.bytes(), total.bytes(), rest.bytes());
+
+      Mirrors mirrors;
+      Summary summary;
+      const Accumulation device{DType::bf16,
+                                incoming,
+                                mirrors.add(total.bytes(), 2),
+                                mirrors.add(wide.incoming.bytes(), element_bytes(incoming)),
+                                true,
+                                0.7F,
+                                mirrors.add(rest.bytes(), 2)};
+      const auto device_summary = mirrors.add(std::as_writable_bytes(std::span(&summary, 1)), 0);
+      runner::accumulate(device, reinterpret_cast<Summary*>(device_summary.data()));
+      mirrors.copy_back();
+
+      static_cast<void>(cpu_adam::accumulate(kCpu, wide.arguments()));
+      Buffer joined(4, kElements);
+      cpu_adam::join_master(DType::bf16, total.bytes(), rest.bytes(), joined.bytes());
+      EXPECT_EQ(joined.difference(wide.total), "");
+      EXPECT_TRUE(summary == cpu_adam::summarize(kCpu, DType::bf16, total.bytes()));
+    }
+  }
 }
 
 TEST_P(Kernels, AccumulateFindsALoneExtremeInAnyThread) {

@@ -67,7 +67,7 @@ TEST_P(OnDisk, AnyBudgetGivesTheBitsOfTheRunInRam) {
       }
     }
   }
-  for (const Field field : kFields) EXPECT_GT(partly_on_disk[field], 0) << name(field);
+  for (const Field field : kOpenFields) EXPECT_GT(partly_on_disk[field], 0) << name(field);
 }
 
 TEST_P(OnDisk, AStepMovesAtMostThirtyTwoBytesAParameter) {

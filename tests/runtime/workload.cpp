@@ -183,7 +183,7 @@ void Workload::meddle(Runtime& runtime) {
   if (chance(6)) runtime.scale_gradient(id, -0.5);
   if (chance(8)) runtime.clear(id, Field::gradient);
   if (chance(3)) {
-    const Field field = kFields[random() % kFields.size()];
+    const Field field = kOpenFields[random() % kOpenFields.size()];
     seen = mix(seen, read_all(runtime, id, field, sizes_of(tensor, hyper)[field]));
   }
 }
@@ -220,7 +220,7 @@ Bytes Workload::run(Runtime& runtime) {
   const auto trace = std::as_bytes(std::span(&seen, 1));
   Bytes state(trace.begin(), trace.end());
   for (RecordId id = 0; id < tensors.size(); ++id) {
-    for (const Field field : kFields) {
+    for (const Field field : kOpenFields) {
       const Bytes bytes = read_all(runtime, id, field, sizes_of(tensors[id], hyper)[field]);
       state.insert(state.end(), bytes.begin(), bytes.end());
     }

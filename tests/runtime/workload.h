@@ -20,6 +20,8 @@ namespace tierflow::testing {
 
 using Bytes = std::vector<std::byte>;
 
+/// Those that a caller may read.
+inline constexpr auto kOpenFields = std::span(kFields).first<5>();
 inline constexpr std::size_t kChunk = cpu_adam::kBlockElements;
 inline constexpr std::size_t kActivationBytes = 128 * kKiB;
 

@@ -9,6 +9,7 @@ from tierflow import _torch
 from tierflow._core import Field
 from tierflow._params.candidates import Candidate
 from tierflow._params.gradients import forget_gradient, watch_gradient
+from tierflow._params.long_sum import keep_long_sums
 from tierflow._params.parameters import EXCLUDED, Excluded, make_excluded, make_offloaded
 from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.session import Member
@@ -94,3 +95,4 @@ def _exclude(member: Member, candidate: Candidate, record: Record | None) -> Non
         make_excluded(parameter, real.detach(), candidate.gradient_dtype, entry)
         if ranks.size > 1:
             watch_gradient(parameter)
+        keep_long_sums(parameter)

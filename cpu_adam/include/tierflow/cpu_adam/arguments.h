@@ -46,6 +46,8 @@ struct Accumulation {
   std::span<const std::byte> incoming;
   bool add = false;
   float total_scale = 1;
+  /// Only for adding to a bf16 total, which it completes to fp32 as a weight's remainder does.
+  std::span<std::byte> remainder;
 
   [[nodiscard]] std::size_t elements() const { return total.size() / element_bytes(total_type); }
   [[nodiscard]] Accumulation slice(std::size_t first, std::size_t count) const;
