@@ -6,7 +6,7 @@ uses them. One that comes through unchanged still stands for its place in the fi
 streamed, with its fp32 master.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from tierflow import _torch
 from tierflow._checkpoint.stored import Stored, rounded
 from tierflow._core import Field
+from tierflow._params.adopt import record_excluded
 from tierflow._params.materialize import pull
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
@@ -83,6 +84,12 @@ def _copy(target: Tensor, source: StoredTensor) -> Tensor:
 
 def is_master(saved: Tensor, weight: Tensor) -> bool:
     return saved.dtype == torch.float32 != weight.dtype
+
+
+def record_trained(model: torch.nn.Module, masters: Container[str]) -> None:
+    """An excluded parameter needs a record if it trains, or if its name is among `masters`."""
+    named = model.named_parameters()
+    record_excluded(one for name, one in named if one.requires_grad or name in masters)
 
 
 def put_weight(weight: Tensor, values: Tensor, as_master: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from tierflow._checkpoint.entries import assign, entries_of, identity, keys_of, plainly_loaded
-from tierflow._checkpoint.lazy import after_load, is_master, put_weight
+from tierflow._checkpoint.lazy import after_load, is_master, put_weight, record_trained
 from tierflow._checkpoint.optimizers import Resumption, saved_state_dict
 from tierflow._checkpoint.stored import (
     Optimizers,
@@ -20,7 +20,6 @@ from tierflow._checkpoint.stored import (
 )
 from tierflow._core import CheckpointError
 from tierflow._offload.members import only_session
-from tierflow._params.adopt import record_excluded
 from tierflow._params.foreign import packed_in
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
@@ -37,8 +36,8 @@ def load(path: Path, model: torch.nn.Module, optimizer: Optimizers = None) -> An
     session.end_save()
     stored, optimizers = Stored(path), as_list(optimizer)
     with torch.inference_mode(False), torch.no_grad():
-        record_excluded(one for one in model.parameters() if one.requires_grad)
         with stored.interpreting():
+            record_trained(uncompiled(model), stored.masters() if optimizers else ())
             weights = _Weights(stored, uncompiled(model), resumes=bool(optimizers))
             states = _match_optimizers(stored, optimizers, weights)
         extra = stored.extra()

@@ -11,11 +11,16 @@ from typing import Any
 import torch
 
 from tierflow._checkpoint.entries import State, assign, entries_of, plainly_loaded
-from tierflow._checkpoint.lazy import StoredTensor, after_load, is_master, put_weight
+from tierflow._checkpoint.lazy import (
+    StoredTensor,
+    after_load,
+    is_master,
+    put_weight,
+    record_trained,
+)
 from tierflow._checkpoint.optimizers import Resumption, saved_state_dict
 from tierflow._checkpoint.stored import TYPES, Stored, bare_optimizer, rounded
 from tierflow._offload.members import members_of, only_session
-from tierflow._params.adopt import record_excluded
 from tierflow._params.foreign import packed_in
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
@@ -53,7 +58,7 @@ def load_model(
     session = only_session(model)
     session.end_save()
     with torch.inference_mode(False), torch.no_grad():
-        record_excluded(one for one in model.parameters() if one.requires_grad)
+        record_trained(model, stored.masters() if resumes else ())
         done = packed_in(model) - state.keys()
         streamed: dict[Record, tuple[torch.Tensor, str]] = {}
         for key, weight in plainly_loaded(model).items():

@@ -72,6 +72,16 @@ class Stored:
         with self.interpreting():
             return self.decode(self.description["extra"])
 
+    def masters(self) -> set[str]:
+        """The keys of the 16-bit parameters that were saved as their fp32 masters."""
+        entries = self.description["model"]
+        return {
+            key
+            for key, name in self.description["parameters"].items()
+            if name in ("BF16", "F16") and "tensor" in entries[key]
+            if self.infos[entries[key]["tensor"]].dtype == "F32"
+        }
+
     def optimizers(self) -> list[dict[str, Any]]:
         """Their descriptions."""
         first = self.description["optimizer"]

@@ -88,7 +88,7 @@ class Offloaded(torch.optim.Optimizer):
         needs = defaultdict(list)
         for group in groups:
             moments = self._hyperparameters(group).moments
-            record_excluded(filter(trains, group["params"]))
+            record_excluded(one for one in group["params"] if trains(one) or one.grad is not None)
             for parameter, record in self._records(group["params"]):
                 if trains(parameter):
                     claim(parameter, record)
@@ -207,6 +207,7 @@ class Offloaded(torch.optim.Optimizer):
             for index, parameter in dict(
                 zip(saved_group["params"], group["params"], strict=True)
             ).items():
+                record_excluded([parameter] if state.get(index) else [])
                 if (record := record_of(parameter)) is not None and state.get(index):
                     _state.check_entry(state[index], record, self._layout)
                     if float(state[index].get("step", "momentum_buffer" in state[index])) > 0:

@@ -1,12 +1,13 @@
 """A checkpoint holds all that an optimizer's `state_dict` holds, for any number of them."""
 
+import copy
 import sys
 
 import pytest
 import torch
 
 import tierflow
-from models import assert_same_bits, loss_of, mlp, train, weights
+from models import assert_same_bits, loss_of, masters, mlp, train, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:tierflow. the state of")
 
@@ -155,3 +156,26 @@ def test_the_calls_of_a_save_and_a_load_grow_with_the_number_of_tensors(tmp_path
 
     calls(1)
     assert calls(400) < 10.5 * calls(40)
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_an_excluded_parameter_resumes_whole_while_it_is_frozen(tmp_path, streams):
+    def start(seed):
+        model = mlp(seed).bfloat16()
+        model[0].bias.grad = torch.zeros_like(model[0].bias)  # Left from before it was frozen.
+        model[0].requires_grad_(seed == 0)
+        tierflow.offload(model, device="cpu", exclude="0")
+        return model, tierflow.AdamW(model.parameters())
+
+    train(*(unbroken := start(0)), 2)
+    resumed = start(1)
+    if streams:
+        tierflow.save(tmp_path, *unbroken)
+        tierflow.load(tmp_path, *resumed)
+    else:
+        for old, new in zip(unbroken, resumed, strict=True):
+            new.load_state_dict(copy.deepcopy(old.state_dict()))
+    resumed[0].requires_grad_().zero_grad()
+    for pair in (unbroken, resumed):
+        train(*pair, 2, 2)
+    assert_same_bits(masters(*resumed), masters(*unbroken))
