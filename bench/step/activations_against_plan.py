@@ -22,13 +22,13 @@ from tierflow import cli
 from tierflow.cli import shape
 
 TARGET = 0.15
-SEQ_LEN = 512
+SEQ_LEN = 128
 
-_SIZES = {"hidden_size": 256, "num_hidden_layers": 6, "num_attention_heads": 4}
-_SIZES |= {"num_key_value_heads": 2, "intermediate_size": 896, "vocab_size": 4096}
+_SIZES = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+_SIZES |= {"num_key_value_heads": 2, "intermediate_size": 448, "vocab_size": 1024}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama": _SIZES,
-    "qwen3": _SIZES | {"head_dim": 128, "vocab_size": 16384, "tie_word_embeddings": True},
+    "qwen3": _SIZES | {"head_dim": 64, "vocab_size": 4096, "tie_word_embeddings": True},
     "mixtral": _SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 JOBS = ("--no-packing", "", "--lora 16")

@@ -20,7 +20,7 @@ def measure() -> Figures:
     text, tokenizer = "\n\n".join(topics.values()), byte_tokenizer()
     ids = torch.tensor([tokenizer(text[:256]).input_ids], device=TORCH_DEVICE)
     with tempfile.TemporaryDirectory(dir=DISK) as folder:
-        model, data, tuned = (os.path.join(folder, name) for name in ("model", "text", "tuned"))
+        model, data, tuned = (os.path.join(folder, name) for name in ("model", "a.txt", "tuned"))
         with torch.device(TORCH_DEVICE):
             llama(4e8, 1).model().save_pretrained(model)
         tokenizer.save_pretrained(model)
