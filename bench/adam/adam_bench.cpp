@@ -51,6 +51,10 @@ void run(const Options& options, cpu_adam::InstructionSet set) {
     ++step.step;
     workers.update({&step, 1});
   };
+  cpu_adam::Update lion_step = step;
+  lion_step.hyper = {.rule = Rule::lion, .lr = step.hyper.lr, .beta2 = 0.99};
+  lion_step.moment2 = {};
+  const auto lion = [&] { workers.update({&lion_step, 1}); };
   const auto whole_step = [&] {
     accumulate(false);
     update();
@@ -61,17 +65,26 @@ void run(const Options& options, cpu_adam::InstructionSet set) {
     }
   };
   const std::size_t update_bytes = measure::update_bytes_per_parameter(type);
+  const std::size_t lion_bytes = update_bytes - 2 * sizeof(float);
   const std::vector<Case> cases = {{"assign", 2 * size, timed([&] { accumulate(false); })},
                                    {"add", 3 * size, timed([&] { accumulate(true); })},
                                    {"scale", 2 * held_bytes, timed(scale)},
                                    {"update", update_bytes, timed(update)},
+                                   {"lion", lion_bytes, timed(lion)},
                                    {"step", 2 * size + update_bytes, timed(whole_step)}};
+  const nlohmann::ordered_json results = time_cases(cases, options.parameters, options.rounds);
   report({{"parameters", options.parameters},
           {"dtype", options.dtype},
           {"gap_pages", options.gap_pages},
           {"instruction_set", cpu_adam::name(set)},
           {"threads", workers.threads()}},
-         time_cases(cases, options.parameters, options.rounds), "scale", 0.9, options.json);
+         results, "scale", 0.9, options.json);
+  if (options.json) return;
+  const auto rate = [&](const char* key) {
+    return results.at(key).at("bytes_per_second").get<double>();
+  };
+  std::printf("lion moves %.0f%% of the bytes a second of update (target 90%%)\n",
+              100 * rate("lion") / rate("update"));
 }
 
 int parse_and_run(int argc, char** argv) {
@@ -81,8 +94,9 @@ int parse_and_run(int argc, char** argv) {
   options.instruction_set = name(cpu_adam::supported_instruction_sets().front());
 
   CLI::App app(
-      "Times AdamW (update) against an in-place scale of the same buffers. Also times taking a "
-      "first gradient (assign) and a later one (add), norm included, and assign + update (step).");
+      "Times AdamW (update) against an in-place scale of the same buffers. Also times Lion, taking "
+      "a first gradient (assign) and a later one (add), norm included, and assign + update "
+      "(step).");
   app.option_defaults()->always_capture_default();
   app.add_option("--parameters", options.parameters)
       ->check(CLI::Range(std::size_t{1}, std::size_t{1} << 40));

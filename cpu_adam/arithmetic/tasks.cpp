@@ -22,7 +22,7 @@ Coefficients coefficients(const Update& arguments) {
   const Hyperparameters& hyper = arguments.hyper;
   Coefficients c;
   c.gradient_scale = hyper.maximize ? -arguments.gradient_scale : arguments.gradient_scale;
-  if (hyper.rule == Rule::adamw) {
+  if (hyper.rule == Rule::adamw || hyper.rule == Rule::lion) {
     c.decoupled_keep = static_cast<float>(1 - hyper.lr * hyper.weight_decay);
   } else {
     c.coupled_decay = static_cast<float>(hyper.weight_decay);
@@ -35,6 +35,14 @@ Coefficients coefficients(const Update& arguments) {
       c.nesterov = hyper.nesterov;
       c.momentum = static_cast<float>(hyper.momentum);
       c.one_minus_dampening = static_cast<float>(1 - hyper.dampening);
+      break;
+    case Rule::lion:
+      c.formula = Formula::lion;
+      c.step_size = static_cast<float>(hyper.lr);
+      c.beta1 = static_cast<float>(hyper.beta1);
+      c.one_minus_beta1 = static_cast<float>(1 - hyper.beta1);
+      c.beta2 = static_cast<float>(hyper.beta2);
+      c.one_minus_beta2 = static_cast<float>(1 - hyper.beta2);
       break;
     case Rule::adamw:
     case Rule::adam:

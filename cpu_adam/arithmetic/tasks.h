@@ -12,7 +12,7 @@
 namespace tierflow::cpu_adam {
 
 /// The arithmetic of an update. Rules that differ only in their coefficients share one.
-enum class Formula : std::uint8_t { adam, sgd };
+enum class Formula : std::uint8_t { adam, sgd, lion };
 
 /// Computed in double and rounded once, as `torch.optim` does with its Python scalars.
 struct Coefficients {
@@ -22,13 +22,17 @@ struct Coefficients {
   float decoupled_keep = 1;  ///< AdamW's `1 - lr * weight_decay`.
   float step_size = 0;       ///< `lr`, over Adam's first bias correction.
 
-  // Adam.
+  // Adam. Lion takes the betas from here too.
   bool lerp_from_gradient = false;  ///< `torch.lerp` starts from the nearer end.
   float lerp_weight = 0;
   float beta2 = 0;
   float one_minus_beta2 = 0;
   float root_correction = 1;  ///< One over the root of the second bias correction.
   float eps = 0;
+
+  // Lion.
+  float beta1 = 0;
+  float one_minus_beta1 = 0;
 
   // SGD.
   bool first_step = false;

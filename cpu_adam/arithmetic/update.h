@@ -9,6 +9,17 @@
 
 namespace tierflow::cpu_adam {
 
+/// -1, 0 or 1. NaN stays, so that a run which has diverged does not look like one that has stalled.
+template <class Lanes>
+TIERFLOW_INLINE typename Lanes::Float sign(typename Lanes::Float x) {
+  using Bits = typename Lanes::Bits;
+  const Bits bits = Lanes::as_bits(x);
+  const Bits size = bits & Bits(kMagnitudeMask);
+  const Bits unit = (bits ^ size) | Lanes::as_bits(typename Lanes::Float(1.0F));
+  const Bits of_number = Lanes::if_less(Bits(0U), size, unit, Bits(0U));
+  return Lanes::as_float(Lanes::if_less(Bits(kInfinityBits), size, bits, of_number));
+}
+
 /// Updates `Lanes::kWidth` elements from `index` on. The branches are the same for all elements,
 /// and vanish where the caller knows the task's types at compile time.
 template <class Lanes>
@@ -47,6 +58,12 @@ TIERFLOW_INLINE void update_lanes(const UpdateTask& task, std::size_t index) {
       }
       master = master - g * Float(c.step_size);
       break;
+    case Formula::lion: {
+      const Float direction = sign<Lanes>(m * Float(c.beta1) + g * Float(c.one_minus_beta1));
+      Format::store_moment(task.moment1, index, m * Float(c.beta2) + g * Float(c.one_minus_beta2));
+      master = master * Float(c.decoupled_keep) - direction * Float(c.step_size);
+      break;
+    }
   }
   Format::store_master(task.weight_type, task.weight, task.remainder, index, master);
 }

@@ -46,20 +46,25 @@ TIERFLOW_INLINE std::size_t update_vectors(const UpdateTask& task, std::size_t i
   return i;
 }
 
+/// A usual case gets a copy of the loop without the branches, and leaves the general one nothing.
+template <class Lanes, Formula kFormula, int kMoments>
+TIERFLOW_INLINE std::size_t update_bf16_vectors(UpdateTask task, std::size_t i, std::size_t end) {
+  if (task.coefficients.formula != kFormula || task.weight_type != DType::bf16 ||
+      task.gradient_type != DType::bf16) {
+    return i;
+  }
+  task.coefficients.formula = kFormula;
+  task.moments = kMoments;
+  task.weight_type = task.gradient_type = DType::bf16;
+  return update_vectors<Lanes>(task, i, end);
+}
+
 template <class Lanes>
 [[gnu::flatten]] void update_loop(const UpdateTask& shared_task, std::size_t begin,
                                   std::size_t end) {
   const UpdateTask task = shared_task;  // No store can alias a local, so it stays in registers.
-  std::size_t i = begin;
-  // The usual case gets a copy of the loop without the branches, and leaves the other nothing.
-  if (task.coefficients.formula == Formula::adam && task.weight_type == DType::bf16 &&
-      task.gradient_type == DType::bf16) {
-    UpdateTask usual = task;
-    usual.coefficients.formula = Formula::adam;
-    usual.moments = 2;
-    usual.weight_type = usual.gradient_type = DType::bf16;
-    i = update_vectors<Lanes>(usual, i, end);
-  }
+  std::size_t i = update_bf16_vectors<Lanes, Formula::adam, 2>(task, begin, end);
+  i = update_bf16_vectors<Lanes, Formula::lion, 1>(task, i, end);
   i = update_vectors<Lanes>(task, i, end);
   for (; i < end; ++i) update_lanes<ScalarLanes>(task, i);
 }

@@ -31,6 +31,9 @@ struct TensorSpec {
   /// Moments are read and written as fp32 whatever this is. A tensor that is not whole blocks gets
   /// bf16 for int8.
   MomentType moment_type = MomentType::fp32;
+  /// Only a first moment in fp32, for an optimizer that runs outside. It is placed as state is,
+  /// takes room once it is reserved or written, and can be read, written, saved and loaded.
+  bool state_only = false;
 };
 
 /// Asks for a record's gradient, and for its optimizer state unless `moments` is `kGradientOnly`.
@@ -137,6 +140,10 @@ class Runtime {
   /// and `step` reserve what they lack, but one call for all records is faster and fails sooner.
   void reserve(std::span<const Reservation> reservations);
 
+  /// Stores the records' moments in another type from now on. Where that is a change, they are
+  /// dropped, and have to be reserved again.
+  void set_moment_type(std::span<const RecordId> records, MomentType type);
+
   /// Brings the weights to the device together. Work on `stream` is ordered after their arrival.
   /// Throws `CapacityError` if they do not fit in the window; slices of `tile_bytes` do.
   [[nodiscard]] Lease acquire(std::span<const RecordId> records, Stream stream = {});
@@ -186,7 +193,8 @@ class Runtime {
   void clear(RecordId record, Field field);
 
   /// Copy between a field, from `first_element` on, and host memory. Both block. Writing a weight
-  /// resets its remainder where the bits change.
+  /// resets its remainder where the bits change, unless the old values are written back before the
+  /// next update.
   void read(RecordId record, Field field, std::size_t first_element, std::span<std::byte> values);
   void write(RecordId record, Field field, std::size_t first_element,
              std::span<const std::byte> values);
@@ -194,6 +202,9 @@ class Runtime {
   /// Copy between the whole weight with its remainder, and fp32 values in host memory.
   void read_master(RecordId record, std::span<float> values);
   void write_master(RecordId record, std::span<const float> values);
+  /// The same for a range.
+  void read_master(RecordId record, std::size_t first_element, std::span<float> values);
+  void write_master(RecordId record, std::size_t first_element, std::span<const float> values);
 
   /// Whether the master may hold more than the weight does.
   [[nodiscard]] bool has_remainder(RecordId record);

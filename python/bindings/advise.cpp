@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/set.h>
 
 #include "advise/findings.h"
@@ -90,7 +91,8 @@ void bind_advise(nb::module_& module) {
   nb::class_<WeightUse>(module, "WeightUse").def(nb::init<std::size_t, double, int>());
   nb::class_<Model>(module, "Model")
       .def(nb::init<std::vector<TensorSpec>, std::vector<WeightUse>, double,
-                    std::set<std::size_t>>());
+                    std::set<std::size_t>>())
+      .def_rw("moments", &Model::moments);
   nb::class_<Scenario>(module, "Scenario")
       .def(nb::init<Config, std::optional<std::uint64_t>, int, int, int, std::uint64_t,
                     std::uint64_t, std::uint64_t, bool>(),

@@ -129,6 +129,10 @@ void bind_life(nb::class_<Closable>& type) {
            [](const Closable& self, const std::vector<Reservation>& reservations) {
              self.call([&](Runtime& runtime) { runtime.reserve(reservations); });
            })
+      .def("set_moment_type",
+           [](const Closable& self, const Ids& records, MomentType type) {
+             self.call([&](Runtime& runtime) { runtime.set_moment_type(records, type); });
+           })
       .def("synchronize",
            [](const Closable& self) {
              self.poll([](Runtime& runtime) { return runtime.synchronize(kSignalPoll); });
@@ -178,13 +182,13 @@ void bind_fields(nb::class_<Closable>& type) {
            after_update<Field, std::size_t, Buffer>(
                [](Runtime& runtime, RecordId record, Field field, std::size_t first,
                   Buffer values) { runtime.write(record, field, first, span_of(values)); }))
-      .def("read_master",
-           after_update<Buffer>([](Runtime& runtime, RecordId record, Buffer values) {
-             runtime.read_master(record, span_of<float>(values));
+      .def("read_master", after_update<std::size_t, Buffer>([](Runtime& runtime, RecordId record,
+                                                               std::size_t first, Buffer values) {
+             runtime.read_master(record, first, span_of<float>(values));
            }))
-      .def("write_master",
-           after_update<Buffer>([](Runtime& runtime, RecordId record, Buffer values) {
-             runtime.write_master(record, span_of<float>(values));
+      .def("write_master", after_update<std::size_t, Buffer>([](Runtime& runtime, RecordId record,
+                                                                std::size_t first, Buffer values) {
+             runtime.write_master(record, first, span_of<float>(values));
            }))
       .def("has_remainder", at_once(&Runtime::has_remainder))
       .def("remainder_checksum", after_update<>(&Runtime::remainder_checksum))

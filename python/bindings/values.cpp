@@ -65,7 +65,10 @@ void bind_values(nb::module_& module) {
         return std::vector(info.moments.begin(), info.moments.begin() + moment_count(hyper));
       });
   nb::class_<TensorSpec>(module, "TensorSpec")
-      .def(nb::init<std::string, std::size_t, DType, DType, bool, MomentType>());
+      .def(nb::init<std::string, std::size_t, DType, DType, bool, MomentType>())
+      .def_static("of_state", [](std::string name, std::size_t elements) {
+        return TensorSpec{.name = std::move(name), .elements = elements, .state_only = true};
+      });
   nb::class_<Reservation>(module, "Reservation").def(nb::init<RecordId, int>());
   nb::class_<Group>(module, "Group").def(nb::init<Hyperparameters, std::vector<RecordId>>());
   nb::class_<GradientInfo>(module, "GradientInfo")

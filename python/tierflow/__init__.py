@@ -23,6 +23,7 @@ from tierflow._integrations.pretrained import from_pretrained
 from tierflow._offload.building import init
 from tierflow._offload.model import close, offload, stats, synchronize, unwrap
 from tierflow._optim.optimizers import SGD, Adam, AdamW
+from tierflow._params.master import master
 from tierflow._params.materialize import materialize
 from tierflow._runtime.saving import Saving
 from tierflow._stats import Stats
@@ -48,6 +49,7 @@ __all__ = [
     "init",
     "is_checkpoint",
     "load",
+    "master",
     "materialize",
     "offload",
     "save",

@@ -70,6 +70,7 @@ Model resized(const Model& model, double parameters) {
     result.tensors.push_back(model.tensors[i % model.tensors.size()]);
     result.tensors.back().name = {};
     if (model.frozen.contains(i % model.tensors.size())) result.frozen.insert(i);
+    result.moments[i] = model.moments_of(i % model.tensors.size());
   }
   const double growth = parameters / static_cast<double>(result.parameters());
   for (TensorSpec& tensor : result.tensors) {
@@ -138,9 +139,9 @@ Budgets budgets_of(const Scenario& scenario) {
 RankPlan plan_rank(const Model& model, const Scenario& scenario, Budgets budgets) {
   budgets.has_disk = scenario.disk_bytes != 0;
   RankPlan rank;
-  const std::vector<Field> fields = fields_for(moment_count({}));
   for (std::size_t i = 0; i < model.tensors.size(); ++i) {
     const TensorSpec& tensor = model.tensors[i];
+    const std::vector<Field> fields = fields_for(model.moments_of(i));
     rank.wholes.push_back(model.frozen.contains(i) ? demand_of(tensor) : demand_of(tensor, fields));
   }
   if (scenario.ranks > 1) cut_among_ranks(scenario, budgets, rank);
@@ -176,8 +177,8 @@ std::uint64_t largest_model(const Model& model, const Scenario& scenario, const 
       return false;
     }
   };
-  // A parameter takes at least 8 bytes, whatever its types, or 2 if it is frozen.
-  const double least_bytes = model.frozen.empty() ? 8 : 2;
+  // With AdamW, a parameter takes at least 8 bytes whatever its types. No weight takes less than 2.
+  const double least_bytes = model.frozen.empty() && model.moments.empty() ? 8 : 2;
   const double room_bytes = static_cast<double>(budgets.device_bytes + budgets.host_bytes) +
                             static_cast<double>(scenario.disk_bytes.value_or(UINT64_MAX));
   double high =

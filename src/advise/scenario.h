@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <vector>
@@ -27,7 +28,13 @@ struct Model {
   std::vector<WeightUse> uses;   ///< In the order of the forward pass.
   double attention_width = 0;    ///< Heads times their size, summed over the layers.
   std::set<std::size_t> frozen;  ///< Of the tensors, by number.
+  /// How many tensors of state of its own size the optimizer keeps for a tensor, where that is not
+  /// AdamW's two.
+  std::map<std::size_t, int> moments;
 
+  [[nodiscard]] int moments_of(std::size_t tensor) const {
+    return moments.contains(tensor) ? moments.at(tensor) : moment_count({});
+  }
   [[nodiscard]] std::uint64_t parameters() const {
     std::uint64_t count = 0;
     for (const TensorSpec& tensor : tensors) count += tensor.elements;

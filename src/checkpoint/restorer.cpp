@@ -107,7 +107,7 @@ Restorer::Restorer(Context& context, const std::function<Record&(RecordId)>& rec
       throw UsageError(concat("the shape of ", named.key, " does not match its ",
                               record.demand.elements, " elements"));
     }
-    if (named.with_weight) {
+    if (named.with_weight && !record.state_only) {
       const Tensor& weight = checked(checkpoint.at(named.key), named, record.dtype);
       const bool splits = weight.info.dtype != format::name_of(record.dtype);
       targets_.push_back({&weight, &record, Field::weight, splits, splits && named.with_master});

@@ -88,16 +88,18 @@ class Job {
   }
 
   Part start_part(const Origin& origin, std::size_t first) {
-    const std::size_t each = origin.record->bytes_each(origin.homes.front()->field);
-    std::size_t size_bytes = reads_.block_bytes();
+    std::size_t count = origin.record->demand.elements - first;
     for (const Home* home : origin.homes) {
+      const std::size_t each = origin.record->bytes_each(home->field);
       const bool in_memory = first * each < home->memory_bytes();
       const std::size_t end_byte = in_memory ? home->memory_bytes() : home->size_bytes;
-      size_bytes = std::min(size_bytes, end_byte - first * each);
+      count = std::min({count, reads_.block_bytes() / each, end_byte / each - first});
     }
-    Part part{&origin, first + size_bytes / each, {}, {}};
+    Part part{&origin, first + count, {}, {}};
     for (std::size_t i = 0; i < origin.homes.size(); ++i) {
       const Home& home = *origin.homes[i];
+      const std::size_t each = origin.record->bytes_each(home.field);
+      const std::size_t size_bytes = count * each;
       part.in_ring[i] = home.memory.on_device() || first * each >= home.memory_bytes();
       part.values[i] = part.in_ring[i] ? fetch(home, first * each, size_bytes)
                                        : home.memory.bytes().subspan(first * each, size_bytes);
@@ -113,14 +115,16 @@ class Job {
       device.download(block, home.memory.bytes().subspan(first_byte, size_bytes));
       block_on(device, device.record(device.download_stream()), Wait::save_after_download);
       context_.ledger.moved(Route::download, home.field, size_bytes);
-    } else {
-      const Bytes pages = block.first(round_up(size_bytes, kPageBytes));
-      reads_.start(pages, [&](Ring::Done done) {
-        context_.disk->submit(home.transfer(nvme::Direction::read, first_byte, pages),
-                              std::move(done));
-      });
+      return block.first(size_bytes);
     }
-    return block.first(size_bytes);
+    // An fp16 weight that goes with its remainder fills half a block, and may start within a page.
+    const std::size_t lead_bytes = first_byte % kPageBytes;
+    const Bytes pages = block.first(round_up(lead_bytes + size_bytes, kPageBytes));
+    reads_.start(pages, [&](Ring::Done done) {
+      context_.disk->submit(home.transfer(nvme::Direction::read, first_byte - lead_bytes, pages),
+                            std::move(done));
+    });
+    return block.subspan(lead_bytes, size_bytes);
   }
 
   void write_oldest(FileWriter& writer, format::File& listed) {
@@ -138,8 +142,13 @@ class Job {
     } else if (origin.homes.size() == 1) {
       checksum_.add(part.values[0]);
       writer.append(part.values[0]);
+    } else if (origin.edits != nullptr) {
+      const Bytes weight = part.values[0];
+      std::vector<std::byte> remainder(part.values[1].begin(), part.values[1].end());
+      origin.edits->reset_marked(part.end_element - weight.size() / 2, weight, remainder);
+      write_master(writer, origin.record->dtype, weight, remainder);
     } else {
-      write_master(writer, part.values[0], part.values[1]);
+      write_master(writer, origin.record->dtype, part.values[0], part.values[1]);
     }
     release(origin, part.end_element);
     if (part.end_element < origin.record->demand.elements) return;
@@ -158,13 +167,14 @@ class Job {
     }
   }
 
-  void write_master(FileWriter& writer, Bytes weight, Bytes remainder) {
+  void write_master(FileWriter& writer, DType type, Bytes weight, Bytes remainder) {
+    const std::size_t ratio = remainder.size() / weight.size();
     for (std::size_t done = 0; done < weight.size();) {
       const Bytes room = writer.room();
       const std::size_t size_bytes = std::min(weight.size() - done, room.size() / 2);
       const Bytes master = room.first(2 * size_bytes);
-      cpu_adam::join_master(DType::bf16, weight.subspan(done, size_bytes),
-                            remainder.subspan(done, size_bytes), master);
+      cpu_adam::join_master(type, weight.subspan(done, size_bytes),
+                            remainder.subspan(done * ratio, size_bytes * ratio), master);
       checksum_.add(master);
       writer.advance(master.size());
       done += size_bytes;

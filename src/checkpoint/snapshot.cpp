@@ -44,11 +44,12 @@ void add_record(const Record& record, const NamedRecord& named, std::vector<Orig
 
   const bool has_master = named.with_master && !record.homes[Field::remainder].blank &&
                           !record.homes[Field::weight].blank && !record.awaited_checksum;
-  if (named.with_weight) {
+  if (named.with_weight && !record.state_only) {
     if (!has_master) {
       add(named.key, record.dtype, {Field::weight});
-    } else if (record.dtype == DType::bf16) {
+    } else if (record.dtype == DType::bf16 || record.edits) {
       add(named.key, DType::fp32, {Field::weight, Field::remainder});
+      origins.back().edits = record.edits.get();
     } else {
       add(named.key, DType::fp32, {Field::remainder});
     }

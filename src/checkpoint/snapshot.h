@@ -9,14 +9,15 @@
 
 namespace tierflow {
 
-/// What one tensor of a save is made from: bytes, one home, or a bf16 weight and its remainder.
+/// What one tensor of a save is made from: bytes, one home, or a weight and its remainder.
 struct Origin {
   format::Tensor tensor;
   std::vector<std::byte> bytes;
   const Record* record = nullptr;
   std::vector<const Home*> homes;  ///< None, with a record, for zeros.
   std::vector<Hazards> hazards;
-  bool ends_record = false;  ///< No later tensor is made from the record.
+  const Edits* edits = nullptr;  ///< With a weight and its remainder.
+  bool ends_record = false;      ///< No later tensor is made from the record.
 };
 
 using FilePlan = std::vector<Origin>;

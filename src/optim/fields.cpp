@@ -26,7 +26,16 @@ void Fields::read(Record& record, Field field, std::size_t first, std::span<std:
       std::ranges::copy(part, values.subspan(at).begin());
     });
   } else if (!home.blank) {
-    io_.load(home, first * record.demand.element_bytes[field], values);
+    const std::size_t each = record.demand.element_bytes[field];
+    io_.load(home, first * each, values);
+    if (field == Field::remainder && record.edits) {
+      io_.for_chunks(first, values.size() / each, [&](std::size_t from, std::size_t count) {
+        const std::span<std::byte> weight = io_.spare(1).first(count * 2);
+        io_.load(record.homes[Field::weight], from * 2, weight);
+        record.edits->reset_marked(from, weight,
+                                   values.subspan((from - first) * each, count * each));
+      });
+    }
     if (field == Field::gradient && record.gradient.scale != 1) {
       const DType type = record.gradient_dtype;
       static_cast<void>(context_.workers.accumulate(
@@ -51,6 +60,7 @@ void Fields::write(Record& record, Field field, std::size_t first,
   if (field == Field::weight) return write_weight(record, first, values);
   Home& home = record.homes[field];
   if (values.size() < record.demand.elements * record.value_bytes(field)) realize(record, field);
+  if (field == Field::remainder) record.edits.reset();
   if (record.is_narrowed(field)) {
     for_moment_blocks(record, field, first, values.size(), true, [&](auto part, std::size_t at) {
       std::ranges::copy(values.subspan(at, part.size()), part.begin());
@@ -100,53 +110,70 @@ void Fields::write_weight(Record& record, std::size_t first, std::span<const std
     }
     return;
   }
-  const std::size_t rest_each = remainder_bytes(record.dtype);
-  io_.for_chunks(first, values.size() / each, [&](std::size_t from, std::size_t count) {
-    const std::span<std::byte> old = io_.spare(0).first(count * each);
-    const std::span<std::byte> rest = io_.spare(1).first(count * rest_each);
-    const std::span<const std::byte> part = values.subspan((from - first) * each, old.size());
-    io_.load(weight, from * each, old);
-    if (std::ranges::equal(old, part)) return;
-    io_.load(remainder, from * rest_each, rest);
-    cpu_adam::overwrite_weight(record.dtype, part, old, rest);
-    io_.store(weight, from * each, old);
-    io_.store(remainder, from * rest_each, rest);
-  });
+  // Cut between blocks, so that the marks do not depend on the size of a chunk.
+  const std::size_t lead = first % cpu_adam::kBlockElements;
+  io_.for_chunks(
+      first - lead, lead + values.size() / each, [&](std::size_t start, std::size_t size) {
+        const std::size_t from = std::max(start, first);
+        const std::span<std::byte> old = io_.spare(0).first((start + size - from) * each);
+        const std::span<const std::byte> part = values.subspan((from - first) * each, old.size());
+        io_.load(weight, from * each, old);
+        if (std::ranges::equal(old, part)) return;
+        if (!record.edits) {
+          record.edits = std::make_unique<Edits>(context_, record, host_budget_bytes_);
+        }
+        record.edits->note(from, old, part);
+        io_.store(weight, from * each, part);
+      });
+  if (record.edits && record.edits->undone(0, record.demand.elements)) record.edits.reset();
 }
 
-void Fields::read_master(Record& record, std::span<float> values) {
-  io_.for_chunks(0, values.size(), [&](std::size_t first, std::size_t count) {
+void Fields::read_master(Record& record, std::size_t first, std::span<float> values) {
+  const Home& remainder = record.homes[Field::remainder];
+  const std::size_t rest_each = remainder_bytes(record.dtype);
+  io_.for_chunks(first, values.size(), [&](std::size_t from, std::size_t count) {
     const std::span<std::byte> weight = io_.spare(1).first(count * element_bytes(record.dtype));
-    const std::span<std::byte> rest = io_.spare(0).first(count * remainder_bytes(record.dtype));
-    read(record, Field::weight, first, weight);
-    if (record.homes[Field::remainder].blank || record.awaited_checksum) {
+    const std::span<std::byte> rest = io_.spare(0).first(count * rest_each);
+    read(record, Field::weight, from, weight);
+    if (remainder.blank || record.awaited_checksum) {
       cpu_adam::reset_remainder(record.dtype, weight, rest);
     } else {
-      read(record, Field::remainder, first, rest);
+      io_.load(remainder, from * rest_each, rest);
+      if (record.edits) record.edits->reset_marked(from, weight, rest);
     }
     cpu_adam::join_master(record.dtype, weight, rest,
-                          std::as_writable_bytes(values.subspan(first, count)));
+                          std::as_writable_bytes(values.subspan(from - first, count)));
   });
 }
 
-void Fields::write_master(Record& record, std::span<const float> values) {
+void Fields::write_master(Record& record, std::size_t first, std::span<const float> values) {
   const std::size_t each = element_bytes(record.dtype);
   const std::size_t rest_each = remainder_bytes(record.dtype);
-  io_.for_chunks(0, values.size(), [&](std::size_t first, std::size_t count) {
+  if (values.size() < record.demand.elements) {
+    realize(record, Field::weight);
+    drop_unmatched_remainder(record);
+    if (rest_each > 0) realize(record, Field::remainder);
+  }
+  io_.for_chunks(first, values.size(), [&](std::size_t from, std::size_t count) {
     const std::span<std::byte> weight = io_.spare(0).first(count * each);
     const std::span<std::byte> rest = io_.spare(1).first(count * rest_each);
-    cpu_adam::split_master(record.dtype, std::as_bytes(values.subspan(first, count)), weight, rest);
-    io_.store(record.homes[Field::weight], first * each, weight);
-    io_.store(record.homes[Field::remainder], first * rest_each, rest);
+    cpu_adam::split_master(record.dtype, std::as_bytes(values.subspan(from - first, count)), weight,
+                           rest);
+    io_.store(record.homes[Field::weight], from * each, weight);
+    io_.store(record.homes[Field::remainder], from * rest_each, rest);
   });
   record.homes[Field::weight].blank = false;
   record.homes[Field::remainder].blank = rest_each == 0;
   record.awaited_checksum.reset();
+  record.edits.reset();
 }
 
 void Fields::clear(Record& record, Field field) {
   record.homes[field].blank = true;
-  if (field == Field::remainder) record.awaited_checksum.reset();
+  if (field == Field::remainder) {
+    record.awaited_checksum.reset();
+    record.edits.reset();
+  }
   if (field == Field::gradient) {
     start_sum(record, GradientState::Known::on_host);
     record.gradient.summary = {};
@@ -162,6 +189,7 @@ void Fields::scale_gradient(Record& record, double factor) {
 }
 
 void Fields::realize(Record& record, Field field) {
+  if (field == Field::remainder) apply_edits(record);
   Home& home = record.homes[field];
   const bool scaled = field == Field::gradient && record.gradient.scale != 1;
   if (!home.blank && !scaled) return;
@@ -192,6 +220,19 @@ void Fields::drop_unmatched_remainder(Record& record) {
   context_.ledger.note_once(
       "loaded optimizer state was saved with other weights than the model has, so the fp32 "
       "masters start from the model's weights");
+}
+
+void Fields::apply_edits(Record& record) {
+  if (!record.edits) return;
+  const Home& remainder = record.homes[Field::remainder];
+  const std::size_t each = remainder_bytes(record.dtype);
+  io_.for_chunks(0, record.demand.elements, [&](std::size_t first, std::size_t count) {
+    if (record.edits->undone(first, count)) return;
+    const std::span<std::byte> values = io_.spare(0).first(count * each);
+    read(record, Field::remainder, first, values);
+    io_.store(remainder, first * each, values);
+  });
+  record.edits.reset();
 }
 
 std::uint64_t Fields::weight_checksum(Record& record) {

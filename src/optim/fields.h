@@ -13,12 +13,13 @@ namespace tierflow {
 /// has waited for the record's update, checked the range, and reserved what is to be written.
 class Fields {
  public:
-  Fields(Context& context, HomeIo& io) : context_(context), io_(io) {}
+  Fields(Context& context, HomeIo& io, std::uint64_t host_budget_bytes)
+      : context_(context), io_(io), host_budget_bytes_(host_budget_bytes) {}
 
   void read(Record& record, Field field, std::size_t first, std::span<std::byte> values);
   void write(Record& record, Field field, std::size_t first, std::span<const std::byte> values);
-  void read_master(Record& record, std::span<float> values);
-  void write_master(Record& record, std::span<const float> values);
+  void read_master(Record& record, std::size_t first, std::span<float> values);
+  void write_master(Record& record, std::size_t first, std::span<const float> values);
   static void clear(Record& record, Field field);
   void scale_gradient(Record& record, double factor);
 
@@ -29,6 +30,8 @@ class Fields {
   void restore_remainder(Record& record, std::span<const std::byte> values, std::uint64_t checksum);
   /// Ends the wait for a restored remainder's weight.
   void drop_unmatched_remainder(Record& record);
+  /// Ends the wait for an edited weight's old values. No save may be reading the record.
+  void apply_edits(Record& record);
 
  private:
   /// Takes a part of a range in fp32, and the part's offset in bytes.
@@ -42,6 +45,7 @@ class Fields {
 
   Context& context_;
   HomeIo& io_;
+  std::uint64_t host_budget_bytes_;
 };
 
 }  // namespace tierflow

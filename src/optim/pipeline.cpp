@@ -50,11 +50,38 @@ void Pipeline::enqueue(const Lock& lock, const UpdateJob& job) {
   job_of_[record.id] = jobs_.insert(
       jobs_.end(), {job, record.homes[Field::weight].hazards, record.homes[Field::gradient].hazards,
                     split, 0, split, elements, elements});
+  line_up(std::prev(jobs_.end()));
   background_.wake(lock);
+}
+
+void Pipeline::line_up(Jobs::iterator progress) {
+  ++looks_;
+  const auto stand = [&](Line& line, Place& place, bool has_work) {
+    if (has_work == place.has_value()) return;
+    if (place) {
+      line.erase(*place);
+      place.reset();
+    } else {
+      place = line.insert(progress->awaited ? line.begin() : line.end(), progress);
+    }
+  };
+  const std::size_t end = open_elements(*progress);
+  stand(to_read_, progress->in_to_read, progress->next_on_disk < end);
+  stand(to_compute_, progress->in_to_compute,
+        progress->next_in_memory < std::min(progress->split, end));
+}
+
+void Pipeline::move_to_front(Jobs::iterator progress) {
+  progress->awaited = true;
+  if (const Place at = progress->in_to_read) to_read_.splice(to_read_.begin(), to_read_, *at);
+  if (const Place at = progress->in_to_compute) {
+    to_compute_.splice(to_compute_.begin(), to_compute_, *at);
+  }
 }
 
 bool Pipeline::wait(Lock& lock, std::span<Record* const> records, Until until, Deadline deadline) {
   const auto pending = [&](const Record* record) {
+    ++looks_;
     const auto entry = job_of_.find(record->id);
     return entry != job_of_.end() && (until != Until::published || entry->second->unpublished > 0);
   };
@@ -62,10 +89,15 @@ bool Pipeline::wait(Lock& lock, std::span<Record* const> records, Until until, D
     return pending(record) || (until == Until::saved && held_from_.contains(record->id));
   };
   for (auto record = records.rbegin(); record != records.rend(); ++record) {
-    if (pending(*record)) jobs_.splice(jobs_.begin(), jobs_, job_of_.at((*record)->id));
+    if (pending(*record)) move_to_front(job_of_.at((*record)->id));
   }
-  return context_.monitor.stall(
-      lock, holds_up(records), [&] { return std::ranges::none_of(records, busy); }, deadline);
+  // Only the caller, who is waiting here, could make a record busy again.
+  auto first_busy = records.begin();
+  const auto done = [&] {
+    first_busy = std::find_if(first_busy, records.end(), busy);
+    return first_busy == records.end();
+  };
+  return context_.monitor.stall(lock, holds_up(records), done, deadline);
 }
 
 Awaited Pipeline::holds_up(std::span<Record* const> records) const {
@@ -98,11 +130,15 @@ void Pipeline::release(const Lock& lock, const Record& record, std::size_t end_e
     held_from_.erase(record.id);
     context_.monitor.changed.notify_all();
   }
-  if (job_of_.contains(record.id)) background_.wake(lock);
+  if (const auto entry = job_of_.find(record.id); entry != job_of_.end()) {
+    line_up(entry->second);
+    background_.wake(lock);
+  }
 }
 
 void Pipeline::release_all(const Lock& lock) {
   held_from_.clear();
+  for (auto progress = jobs_.begin(); progress != jobs_.end(); ++progress) line_up(progress);
   context_.monitor.changed.notify_all();
   background_.wake(lock);
 }
@@ -151,15 +187,15 @@ Pipeline::Chunk Pipeline::cut(Jobs::iterator progress, std::size_t first, std::s
 }
 
 void Pipeline::start_reads(const Lock& lock) {
-  for (auto progress = jobs_.begin(); progress != jobs_.end() && !free_slots_.empty(); ++progress) {
-    const std::size_t end = open_elements(*progress);
-    while (progress->next_on_disk < end && !free_slots_.empty()) {
-      const std::size_t most = std::min(context_.chunk_elements, end - progress->next_on_disk);
-      in_transfer_.push_back(cut(progress, progress->next_on_disk, most, free_slots_.back()));
-      free_slots_.pop_back();
-      progress->next_on_disk += in_transfer_.back().count;
-      start_transfers(lock, std::prev(in_transfer_.end()), Direction::read);
-    }
+  while (!to_read_.empty() && !free_slots_.empty()) {
+    const Jobs::iterator progress = to_read_.front();
+    const std::size_t most =
+        std::min(context_.chunk_elements, open_elements(*progress) - progress->next_on_disk);
+    in_transfer_.push_back(cut(progress, progress->next_on_disk, most, free_slots_.back()));
+    free_slots_.pop_back();
+    progress->next_on_disk += in_transfer_.back().count;
+    line_up(progress);
+    start_transfers(lock, std::prev(in_transfer_.end()), Direction::read);
   }
 }
 
@@ -221,13 +257,14 @@ std::list<Pipeline::Chunk> Pipeline::take_batch() {
     room = spare(room, staged_.front().count);
     batch.splice(batch.end(), staged_, staged_.begin());
   }
-  for (auto progress = jobs_.begin(); progress != jobs_.end() && room > 0; ++progress) {
+  while (!to_compute_.empty() && room > 0) {
+    const Jobs::iterator progress = to_compute_.front();
     const std::size_t end = std::min(progress->split, open_elements(*progress));
     const std::size_t count = std::min<std::size_t>(round_up(room, cpu_adam::kBlockElements),
                                                     end - progress->next_in_memory);
-    if (count == 0) continue;
     batch.push_back(cut(progress, progress->next_in_memory, count, {}));
     progress->next_in_memory += count;
+    line_up(progress);
     room = spare(room, count);
   }
   return batch;

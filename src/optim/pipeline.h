@@ -9,6 +9,9 @@
 // which the disk writes it back afterwards. With three slots or more, reading, computing and
 // writing overlap. A gradient that lives on the device is downloaded into the slot likewise.
 //
+// The jobs that have a chunk to read, and those that have one in RAM to compute, each stand in a
+// line of their own. So finding the next chunk takes one look, however many jobs are queued.
+//
 // A job is "published" once its new weight is home, which is all that an op needs, and "written"
 // once its state is back on disk too. A save holds records back: their later jobs touch only the
 // chunks that the save has already read.
@@ -16,6 +19,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -62,8 +66,15 @@ class Pipeline {
   void release_all(const Lock& lock);
 
   [[nodiscard]] double update_seconds(const Lock& /*lock*/) const { return update_seconds_; }
+  /// How often a job was looked at, to find work or to end a wait.
+  [[nodiscard]] std::uint64_t looks(const Lock& /*lock*/) const { return looks_; }
 
  private:
+  struct Progress;
+  using Jobs = std::list<Progress>;
+  using Line = std::list<Jobs::iterator>;
+  using Place = std::optional<Line::iterator>;
+
   /// A job in progress. Positions and counts are in elements.
   struct Progress {
     UpdateJob job;
@@ -75,8 +86,10 @@ class Pipeline {
     std::size_t unpublished;
     std::size_t unwritten;
     bool before_hold = false;
+    bool awaited = false;
+    Place in_to_read{};
+    Place in_to_compute{};
   };
-  using Jobs = std::list<Progress>;
 
   struct Chunk {
     Jobs::iterator progress;
@@ -90,6 +103,9 @@ class Pipeline {
   };
 
   [[nodiscard]] Awaited holds_up(std::span<Record* const> records) const;
+  /// Has the job stand in each line for which it has work that no save holds back, and in no other.
+  void line_up(Jobs::iterator progress);
+  void move_to_front(Jobs::iterator progress);
   bool work(Lock& lock);
   /// The leading elements that the job may change.
   [[nodiscard]] std::size_t open_elements(const Progress& progress) const;
@@ -115,12 +131,15 @@ class Pipeline {
 
   // Under the monitor.
   Jobs jobs_;
+  Line to_read_;
+  Line to_compute_;
   std::unordered_map<RecordId, Jobs::iterator> job_of_;
   std::unordered_map<RecordId, std::size_t> held_from_;
   std::vector<std::span<std::byte>> free_slots_;
   std::list<Chunk> in_transfer_;
   std::list<Chunk> staged_;
   double update_seconds_ = 0;
+  std::uint64_t looks_ = 0;
 
   Background background_;
 };

@@ -61,7 +61,8 @@ std::vector<Stripe> Sharding::cut(std::size_t elements) const {
 }
 
 Demand Sharding::demand(const Demand& whole, const Stripe& stripe, Side side) const {
-  Demand result{whole.name, holds(side, Field::weight) ? stripe.of(side, rank).count : 0};
+  const bool has_copy = whole.element_bytes[Field::weight] > 0 && holds(side, Field::weight);
+  Demand result{whole.name, side == Side::own || has_copy ? stripe.of(side, rank).count : 0};
   result.owned = side == Side::own;
   for (const Field field : kFields) {
     if (holds(side, field)) result.element_bytes[field] = whole.element_bytes[field];

@@ -10,13 +10,12 @@ namespace {
 
 constexpr std::size_t kMostElements = std::size_t{1} << 48;
 
-MomentType moment_type_of(const TensorSpec& tensor) {
-  const bool is_blocks = tensor.elements % kMomentBlockElements == 0;
-  return tensor.moment_type == MomentType::int8 && !is_blocks ? MomentType::bf16
-                                                              : tensor.moment_type;
-}
-
 }  // namespace
+
+MomentType moment_type_for(std::size_t elements, MomentType wanted) {
+  const bool is_blocks = elements % kMomentBlockElements == 0;
+  return wanted == MomentType::int8 && !is_blocks ? MomentType::bf16 : wanted;
+}
 
 std::vector<Field> fields_for(int moments) {
   if (moments < Reservation::kGradientOnly || moments > 2) {
@@ -31,20 +30,21 @@ std::vector<Field> fields_for(int moments) {
 void set_types(Record& record, const TensorSpec& tensor) {
   record.dtype = tensor.dtype;
   record.gradient_dtype = tensor.gradient_dtype;
-  record.moment_type = moment_type_of(tensor);
+  record.moment_type = moment_type_for(tensor.elements, tensor.moment_type);
+  record.state_only = tensor.state_only;
 }
 
 Demand demand_of(const TensorSpec& tensor, std::span<const Field> fields) {
   if (tensor.elements > kMostElements) {
     throw UsageError(concat(tensor.name, " has more than ", kMostElements, " elements"));
   }
-  const auto each = [&](Field field) {
-    return field_bytes(field, tensor.dtype, tensor.gradient_dtype, moment_type_of(tensor));
-  };
+  Record typed;
+  set_types(typed, tensor);
   Demand demand{tensor.name, tensor.elements};
-  demand.element_bytes[Field::weight] = each(Field::weight);
-  if (tensor.with_remainder) demand.element_bytes[Field::remainder] = each(Field::remainder);
-  for (const Field field : fields) demand.element_bytes[field] = each(field);
+  const auto ask_for = [&](Field field) { demand.element_bytes[field] = typed.bytes_each(field); };
+  ask_for(Field::weight);
+  if (tensor.with_remainder) ask_for(Field::remainder);
+  for (const Field field : fields) ask_for(field);
   return demand;
 }
 
@@ -60,6 +60,11 @@ void check_range(const Record& record, std::size_t each, std::size_t first, std:
                           " bytes there"));
 }
 
+Record& with_weight(Record& record) {
+  if (!record.state_only) return record;
+  throw UsageError(concat(record.demand.name, " is only state, and has no weight or gradient"));
+}
+
 void check_slice(const Record& record, const Slice& slice) {
   const std::size_t each = element_bytes(record.dtype);
   check_range(record, each, slice.first_element,
@@ -70,7 +75,7 @@ void check_groups(Backend& backend, std::span<const Group> groups) {
   std::unordered_set<RecordId> seen;
   for (const Group& group : groups) {
     for (const RecordId id : group.records) {
-      const Record& record = backend.at(id);
+      const Record& record = with_weight(backend.at(id));
       if (seen.insert(id).second) continue;
       throw UsageError(concat(record.demand.name, " appears twice in one step"));
     }

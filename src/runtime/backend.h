@@ -13,6 +13,11 @@ namespace tierflow {
 
 class Core;
 
+struct NewMomentType {
+  RecordId record;
+  MomentType type;
+};
+
 /// What stands behind a `Runtime`: `Core` on one rank, and `Shards` on several. `Runtime` takes the
 /// turn, checks the arguments, and calls the method of the same name, which it also documents.
 class Backend {
@@ -64,6 +69,8 @@ class Backend {
   virtual void remove(std::span<const RecordId> records) = 0;
   virtual void expect(std::span<const TensorSpec> specs, std::span<const Field> fields) = 0;
   virtual void reserve(std::span<const Reservation> reservations) = 0;
+  /// Takes only records whose type changes, each with one that suits it.
+  virtual void retype_moments(std::span<const NewMomentType> changes) = 0;
 
   [[nodiscard]] virtual Grant acquire(std::span<const Slice> slices, Stream stream) = 0;
   [[nodiscard]] virtual std::size_t window_bytes() = 0;
@@ -81,8 +88,8 @@ class Backend {
   virtual void read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) = 0;
   virtual void write(Record& record, Field field, std::size_t first,
                      std::span<const std::byte> bytes) = 0;
-  virtual void read_master(Record& record, std::span<float> masters) = 0;
-  virtual void write_master(Record& record, std::span<const float> masters) = 0;
+  virtual void read_master(Record& record, std::size_t first, std::span<float> masters) = 0;
+  virtual void write_master(Record& record, std::size_t first, std::span<const float> masters) = 0;
   [[nodiscard]] virtual std::uint64_t remainder_checksum(Record& record) = 0;
   virtual void restore_remainder(Record& record, std::span<const std::byte> bytes,
                                  std::uint64_t checksum) = 0;

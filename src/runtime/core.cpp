@@ -1,5 +1,6 @@
 #include "runtime/core.h"
 
+#include <unordered_map>
 #include <utility>
 
 #include "base/rounding.h"
@@ -26,7 +27,7 @@ Core::Core(const Config& config, Parts parts)
       heap(budgets.host_bytes),
       activations(*context, budgets),
       store(*context),
-      fields(*context, store.io()),
+      fields(*context, store.io(), budgets.host_bytes),
       gradients(*context, store),
       cache(*context, store),
       pipeline(*context),
@@ -102,7 +103,7 @@ void Core::scale_gradient(Record& record, double factor) {
 }
 
 void Core::update(std::span<const Group> groups, Stream stream, bool ends_step) {
-  std::vector<const Hyperparameters*> hyper_of(store.size());
+  std::unordered_map<RecordId, const Hyperparameters*> hyper_of;
   std::vector<Reservation> reservations;
   std::vector<Record*> records;
   for (const Group& group : groups) {
@@ -119,7 +120,7 @@ void Core::update(std::span<const Group> groups, Stream stream, bool ends_step) 
   for (const Record* record : records) check_not_leased(lock, *record, "step");
   pipeline.wait(lock, records, Until::written);
   for (Record* record : records) {
-    if (record->residence == Residence::device) {
+    if (record->residence == Residence::device || record->edits) {
       pipeline.wait(lock, {&record, 1}, Until::saved);
     }
     const Home& gradient = record->homes[Field::gradient];
@@ -129,6 +130,7 @@ void Core::update(std::span<const Group> groups, Stream stream, bool ends_step) 
   for (Record* record : records) {
     fields.realize(*record, Field::weight);
     fields.drop_unmatched_remainder(*record);
+    fields.apply_edits(*record);
     if (record->residence == Residence::device && record->dtype == DType::fp16) {
       fields.realize(*record, Field::remainder);
     }
@@ -194,8 +196,11 @@ std::pair<Monitor::Lock, Event> Core::end_of_use(
   }
 }
 
-// A queued update has its own note of what was blank, so there is nothing to wait for.
-void Core::clear(Record& record, Field field) { Fields::clear(record, field); }
+// A queued update and a save have their own notes of what was blank. Only edits are shared.
+void Core::clear(Record& record, Field field) {
+  if (field == Field::remainder && record.edits) settled(record, Until::saved);
+  Fields::clear(record, field);
+}
 
 void Core::read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) {
   if (field == Field::gradient) gradients.send_held();
@@ -211,13 +216,13 @@ void Core::write(Record& record, Field field, std::size_t first, std::span<const
   heap.handed_over(bytes.size());
 }
 
-void Core::read_master(Record& record, std::span<float> masters) {
-  fields.read_master(settled(record, Until::written), masters);
+void Core::read_master(Record& record, std::size_t first, std::span<float> masters) {
+  fields.read_master(settled(record, Until::written), first, masters);
 }
 
-void Core::write_master(Record& record, std::span<const float> masters) {
+void Core::write_master(Record& record, std::size_t first, std::span<const float> masters) {
   reserve(settled(record, Until::saved), Field::remainder);
-  change_weight(record, [&] { fields.write_master(record, masters); });
+  change_weight(record, [&] { fields.write_master(record, first, masters); });
   heap.handed_over(masters.size_bytes());
 }
 

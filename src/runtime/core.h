@@ -33,6 +33,7 @@ class Core final : public Backend {
   void remove(std::span<const RecordId> records) override;
   void expect(std::span<const TensorSpec> specs, std::span<const Field> wanted) override;
   void reserve(std::span<const Reservation> reservations) override;
+  void retype_moments(std::span<const NewMomentType> changes) override;
   Grant acquire(std::span<const Slice> slices, Stream stream) override;
   void accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                   Stream stream) override;
@@ -47,8 +48,8 @@ class Core final : public Backend {
   void read(Record& record, Field field, std::size_t first, std::span<std::byte> bytes) override;
   void write(Record& record, Field field, std::size_t first,
              std::span<const std::byte> bytes) override;
-  void read_master(Record& record, std::span<float> masters) override;
-  void write_master(Record& record, std::span<const float> masters) override;
+  void read_master(Record& record, std::size_t first, std::span<float> masters) override;
+  void write_master(Record& record, std::size_t first, std::span<const float> masters) override;
   std::uint64_t remainder_checksum(Record& record) override;
   void restore_remainder(Record& record, std::span<const std::byte> bytes,
                          std::uint64_t checksum) override;

@@ -166,6 +166,7 @@ void Core::remove(std::span<const RecordId> records) {
   for (const RecordId id : records) {
     Record& record = store.records()[id];
     record.removed = true;
+    record.edits.reset();
     record.demand.elements = 0;
     record.residence = plan_.placements[id].residence = Residence::device;
   }
@@ -189,6 +190,15 @@ void Core::reserve(Record& record, Field field) {
   std::vector<Demand> demands = store.demands();
   demands[record.id].element_bytes[field] = record.bytes_each(field);
   change_plan(demands, plan_for(demands, budgets));
+}
+
+void Core::retype_moments(std::span<const NewMomentType> changes) {
+  std::vector<Demand> demands = store.demands();
+  for (const NewMomentType& change : changes) {
+    for (const Field moment : moment_fields(2)) demands[change.record].element_bytes[moment] = 0;
+  }
+  if (demands != store.demands()) change_plan(demands, Plan(plan_));
+  for (const NewMomentType& change : changes) store.at(change.record).moment_type = change.type;
 }
 
 }  // namespace tierflow

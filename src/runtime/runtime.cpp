@@ -86,6 +86,18 @@ void Runtime::reserve(std::span<const Reservation> reservations) {
   backend_->call([&] { backend_->reserve(reservations); });
 }
 
+void Runtime::set_moment_type(std::span<const RecordId> records, MomentType type) {
+  backend_->call([&] {
+    std::vector<NewMomentType> changes;
+    for (const RecordId id : records) {
+      const Record& record = with_weight(backend_->at(id));
+      const MomentType suited = moment_type_for(record.demand.elements, type);
+      if (suited != record.moment_type) changes.push_back({id, suited});
+    }
+    if (!changes.empty()) backend_->retype_moments(changes);
+  });
+}
+
 Lease Runtime::acquire(std::span<const RecordId> records, Stream stream) {
   std::vector<Slice> slices;
   backend_->call([&] {
@@ -96,7 +108,7 @@ Lease Runtime::acquire(std::span<const RecordId> records, Stream stream) {
 
 Lease Runtime::acquire_slices(std::span<const Slice> slices, Stream stream) {
   return backend_->call([&] {
-    for (const Slice& slice : slices) check_slice(backend_->at(slice.record), slice);
+    for (const Slice& slice : slices) check_slice(with_weight(backend_->at(slice.record)), slice);
     const Tracer::Interlude traced(
         backend_->compute_tracer, stream,
         slices.empty() ? std::string_view() : backend_->at(slices.back().record).demand.name);
@@ -133,7 +145,7 @@ void Runtime::drop(StashId stash) {
 void Runtime::accumulate(RecordId record, DType dtype, std::span<const std::byte> values,
                          Stream stream) {
   backend_->call([&] {
-    Record& target = backend_->at(record);
+    Record& target = with_weight(backend_->at(record));
     check_range(target, element_bytes(dtype), 0, values.size(), true);
     const Tracer::Interlude traced(backend_->compute_tracer, stream, "backward");
     backend_->accumulate(target, dtype, values, stream);
@@ -167,7 +179,7 @@ GradientInfo Runtime::gradient_info(RecordId record) {
 }
 
 void Runtime::scale_gradient(RecordId record, double factor) {
-  backend_->call([&] { backend_->scale_gradient(backend_->at(record), factor); });
+  backend_->call([&] { backend_->scale_gradient(with_weight(backend_->at(record)), factor); });
 }
 
 void Runtime::update(std::span<const Group> groups, Stream stream) {
@@ -207,18 +219,31 @@ void Runtime::write(RecordId record, Field field, std::size_t first_element,
 }
 
 void Runtime::read_master(RecordId record, std::span<float> values) {
-  backend_->call([&] {
-    Record& source = backend_->at(record);
-    check_range(source, sizeof(float), 0, values.size_bytes(), true);
-    backend_->read_master(source, values);
-  });
+  backend_->call(
+      [&] { check_range(backend_->at(record), sizeof(float), 0, values.size_bytes(), true); });
+  read_master(record, 0, values);
 }
 
 void Runtime::write_master(RecordId record, std::span<const float> values) {
+  backend_->call(
+      [&] { check_range(backend_->at(record), sizeof(float), 0, values.size_bytes(), true); });
+  write_master(record, 0, values);
+}
+
+void Runtime::read_master(RecordId record, std::size_t first_element, std::span<float> values) {
   backend_->call([&] {
-    Record& target = backend_->at(record);
-    check_range(target, sizeof(float), 0, values.size_bytes(), true);
-    backend_->write_master(target, values);
+    Record& source = with_weight(backend_->at(record));
+    check_range(source, sizeof(float), first_element, values.size_bytes());
+    backend_->read_master(source, first_element, values);
+  });
+}
+
+void Runtime::write_master(RecordId record, std::size_t first_element,
+                           std::span<const float> values) {
+  backend_->call([&] {
+    Record& target = with_weight(backend_->at(record));
+    check_range(target, sizeof(float), first_element, values.size_bytes());
+    backend_->write_master(target, first_element, values);
   });
 }
 
@@ -227,7 +252,8 @@ bool Runtime::has_remainder(RecordId record) {
 }
 
 std::uint64_t Runtime::remainder_checksum(RecordId record) {
-  return backend_->call([&] { return backend_->remainder_checksum(backend_->at(record)); });
+  return backend_->call(
+      [&] { return backend_->remainder_checksum(with_weight(backend_->at(record))); });
 }
 
 void Runtime::restore_remainder(RecordId record, std::span<const std::byte> values,

@@ -42,7 +42,7 @@ void write_shards(Shards& shards, const Source& source, std::size_t first,
   shards.meetings.call(describe("write", tensor, source, {first, values.size() / each}));
 
   const Field field = source.master ? Field::remainder : source.field;
-  if (field == Field::gradient || !tensor.has(field)) {
+  if (field == Field::gradient || tensor.demand.element_bytes[field] != tensor.bytes_each(field)) {
     std::vector<Demand> wholes = shards.tensors.demands();
     wholes[tensor.id].element_bytes[field] = tensor.bytes_each(field);
     shards.reserve(wholes);
@@ -101,12 +101,12 @@ void Shards::write(Record& record, Field field, std::size_t first,
   }
 }
 
-void Shards::read_master(Record& record, std::span<float> masters) {
-  read_shards(*this, {record.id, Field::weight, true}, 0, std::as_writable_bytes(masters));
+void Shards::read_master(Record& record, std::size_t first, std::span<float> masters) {
+  read_shards(*this, {record.id, Field::weight, true}, first, std::as_writable_bytes(masters));
 }
 
-void Shards::write_master(Record& record, std::span<const float> masters) {
-  write_shards(*this, {record.id, Field::weight, true}, 0, std::as_bytes(masters));
+void Shards::write_master(Record& record, std::size_t first, std::span<const float> masters) {
+  write_shards(*this, {record.id, Field::weight, true}, first, std::as_bytes(masters));
   record.homes[Field::remainder].blank = record.dtype == DType::fp32;
   record.awaited_checksum.reset();
 }

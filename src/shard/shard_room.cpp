@@ -106,6 +106,27 @@ void Shards::expect(std::span<const TensorSpec> specs, std::span<const Field> wa
   });
 }
 
+void Shards::retype_moments(std::span<const NewMomentType> changes) {
+  std::string subject = "change the type of moments";
+  std::vector<NewMomentType> local;
+  for (const NewMomentType& change : changes) {
+    const Sharded& tensor = tensors[change.record];
+    subject += concat('\n', tensor.demand.name, " to ", moment_bytes(change.type), " bytes");
+    tensors.for_each_own(tensor, [&](Record& own) { local.push_back({own.id, change.type}); });
+  }
+  meetings.call(subject);
+  channel.attempt([&] { core->call([&] { core->retype_moments(local); }); });
+  for (const NewMomentType& change : changes) {
+    Sharded& tensor = tensors[change.record];
+    tensor.moment_type = change.type;
+    for (const Field moment : moment_fields(2)) {
+      tensor.demand.element_bytes[moment] = 0;
+      Fields::clear(tensor, moment);
+    }
+  }
+  channel.exchange();
+}
+
 void Shards::reserve(std::span<const Reservation> reservations) {
   std::string subject = "make room for training";
   for (const Reservation& one : reservations) {

@@ -52,7 +52,8 @@ void Tensors::add(std::span<const TensorSpec> specs) {
         const Demand part = sharding_.demand(tensor.demand, stripe, side);
         if (part.elements == 0) continue;
         parts.push_back({spec.name, part.elements, spec.dtype, spec.gradient_dtype,
-                         part.element_bytes[Field::remainder] > 0, tensor.moment_type});
+                         part.element_bytes[Field::remainder] > 0, tensor.moment_type,
+                         spec.state_only});
         firsts.push_back(stripe.of(side, sharding_.rank).first);
         places.push_back(&stripe.records[side]);
       }

@@ -97,10 +97,11 @@ void Values::write_own(const Source& source, const HeldStripe& stripe, std::size
   const RecordId own = *stripe.records[Side::own];
   if (!source.master) return tensors_.local.write(own, source.field, first, values);
   tensors_.local.write_master(
-      own, {reinterpret_cast<const float*>(values.data()), values.size() / sizeof(float)});
+      own, first, {reinterpret_cast<const float*>(values.data()), values.size() / sizeof(float)});
 }
 
 void Values::publish(const Sharded& tensor, Range stripes) {
+  if (tensor.state_only) return;
   channel_.attempt([&] { gatherer_.invalidate(tensor.id); });
   if (!sharding_.holds(Side::before, Field::weight)) return;
   const std::size_t each = element_bytes(tensor.dtype);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -9,6 +10,7 @@
 #include "device/hazards.h"
 #include "plan/plan.h"
 #include "store/block.h"
+#include "store/edits.h"
 
 namespace tierflow {
 
@@ -61,6 +63,7 @@ struct Record {
   DType dtype = DType::fp32;
   DType gradient_dtype = DType::fp32;
   MomentType moment_type = MomentType::fp32;
+  bool state_only = false;
   std::size_t first_element = 0;  ///< Of a shard, in its tensor.
   Demand demand;
   Residence residence = Residence::host;
@@ -71,6 +74,7 @@ struct Record {
   bool removed = false;
   /// The checksum of a weight that has not arrived, whose remainder has.
   std::optional<std::uint64_t> awaited_checksum;
+  std::unique_ptr<Edits> edits;  ///< Only with a remainder that is neither blank nor awaiting.
 
   int leases = 0;         ///< Under the monitor.
   bool changing = false;  ///< Under the monitor: the weight's home is not fit to be read.
@@ -78,10 +82,12 @@ struct Record {
   [[nodiscard]] bool has(Field field) const { return demand.element_bytes[field] != 0; }
   /// The size of a field's element, whether or not the field is reserved.
   [[nodiscard]] std::size_t bytes_each(Field field) const {
+    if (state_only) return value_bytes(field);
     return field_bytes(field, dtype, gradient_dtype, moment_type);
   }
   /// The same, as callers and checkpoints see it.
   [[nodiscard]] std::size_t value_bytes(Field field) const {
+    if (state_only && field != Field::moment1) return 0;
     return field_bytes(field, dtype, gradient_dtype);
   }
   [[nodiscard]] bool is_narrowed(Field field) const {

@@ -132,6 +132,7 @@ void WeightCache::invalidate(Lock& lock, Record& record) {
 }
 
 void WeightCache::sort_by_next_use(const Lock& /*lock*/, std::vector<Record*>& records) {
+  if (records.size() < 2) return;
   constexpr std::size_t kNever = std::numeric_limits<std::size_t>::max();
   const std::span<const PieceId> coming = policy_.order.next_step();
   std::vector<std::size_t> first_use(store_.size(), kNever);

@@ -32,6 +32,11 @@ struct Bounded {
     return rounded(quotient, (error + std::fabs(quotient) * b.error) /
                                  std::fmax(std::fabs(b.value) - b.error, 0));
   }
+  /// Rounding may turn the sign of a value that is within its error of zero.
+  [[nodiscard]] Bounded sign() const {
+    const bool is_sure = error == 0 || std::fabs(value) > error;
+    return {value == 0 ? 0 : std::copysign(1.0, value), is_sure ? 0.0 : 2.0};
+  }
   [[nodiscard]] Bounded sqrt() const {
     const double root = std::sqrt(value);
     return rounded(root, std::fmax(root - std::sqrt(std::fmax(value - error, 0)),
@@ -50,7 +55,7 @@ inline Element reference_step(const Hyperparameters& hyper, std::int64_t step, E
   const auto scalar = [](double value) { return Bounded::rounded(value); };
   auto [parameter, average, square_average] = state;
   if (hyper.maximize) gradient = -gradient;
-  if (hyper.weight_decay != 0 && hyper.rule == Rule::adamw) {
+  if (hyper.weight_decay != 0 && (hyper.rule == Rule::adamw || hyper.rule == Rule::lion)) {
     parameter = parameter * scalar(1 - hyper.lr * hyper.weight_decay);
   } else if (hyper.weight_decay != 0) {
     gradient = gradient + parameter * scalar(hyper.weight_decay);
@@ -64,6 +69,13 @@ inline Element reference_step(const Hyperparameters& hyper, std::int64_t step, E
       gradient = hyper.nesterov ? gradient + average * scalar(hyper.momentum) : average;
     }
     return {parameter - gradient * scalar(hyper.lr), average, square_average};
+  }
+
+  if (hyper.rule == Rule::lion) {
+    const Bounded direction =
+        (average * scalar(hyper.beta1) + gradient * scalar(1 - hyper.beta1)).sign();
+    return {parameter - direction * scalar(hyper.lr),
+            average * scalar(hyper.beta2) + gradient * scalar(1 - hyper.beta2), square_average};
   }
 
   const double weight = 1 - hyper.beta1;

@@ -36,6 +36,8 @@ inline constexpr NamedRule kRules[] = {
      {.rule = Rule::sgd, .lr = 0.1, .weight_decay = 0.1, .momentum = 0.9, .dampening = 0.3}},
     {"sgd nesterov maximize",
      {.rule = Rule::sgd, .weight_decay = 0.1, .momentum = 0.8, .nesterov = true, .maximize = true}},
+    {"lion", {.rule = Rule::lion, .lr = 0.01, .weight_decay = 0.1, .beta2 = 0.99}},
+    {"lion maximize", {.rule = Rule::lion, .lr = 0.1, .beta1 = 0.3, .maximize = true}},
 };
 
 enum class Values : std::uint8_t {

@@ -37,6 +37,11 @@ class Api : public ::testing::TestWithParam<std::string> {
     runtime_.read(id, field, 0, std::as_writable_bytes(std::span(values)));
     return values;
   }
+  Floats masters(RecordId id) {
+    Floats values(kElements);
+    runtime_.read_master(id, values);
+    return values;
+  }
   Bytes halves(RecordId id, Field field) { return read_all(runtime_, id, field, 2 * kElements); }
   void add_gradient(RecordId id, float value) {
     const Floats values(kElements, value);
@@ -110,6 +115,74 @@ TEST_P(Api, AWriteResetsTheMasterOnlyWhereTheWeightChanges) {
   EXPECT_EQ(floats(1, Field::remainder), expected);
   runtime_.clear(1, Field::remainder);
   EXPECT_EQ(floats(1, Field::remainder).front(), 1);
+}
+
+TEST_P(Api, OldValuesBringTheirMastersBackUntilTheNextUpdate) {
+  for (const RecordId id : {0, 1}) {
+    const DType type = id == 0 ? DType::bf16 : DType::fp16;
+    const Floats before(kElements, 1.0001F);
+    runtime_.write_master(id, before);
+    const Bytes weight = halves(id, Field::weight);
+    const Bytes other = make_values(type, kElements, 1);
+    runtime_.write(id, Field::weight, 0, other);
+    Floats swapped(kElements);
+    Bytes rest(kElements * remainder_bytes(type));
+    cpu_adam::reset_remainder(type, other, rest);
+    cpu_adam::join_master(type, other, rest, std::as_writable_bytes(std::span(swapped)));
+    std::ranges::replace(swapped, 1.0F, 1.0001F);
+    EXPECT_EQ(masters(id), swapped);
+
+    const TempFolder saved;
+    runtime_.save(saved.path() / "c", std::vector<NamedRecord>{{"w", id, {kElements}}}).get();
+    Floats in_file(kElements);
+    Checkpoint(saved.path() / "c").read("w", std::as_writable_bytes(std::span(in_file)));
+    EXPECT_EQ(in_file, swapped);
+
+    runtime_.write(id, Field::weight, 77, std::span(weight).subspan(2 * 77));
+    runtime_.write(id, Field::weight, 0, std::span(weight).first(2 * 77));
+    step(id, {.lr = 0});
+    EXPECT_EQ(masters(id), before);
+
+    runtime_.write(id, Field::weight, 0, other);
+    step(id, {.lr = 0});
+    EXPECT_EQ(masters(id), swapped);
+    runtime_.write(id, Field::weight, 0, weight);
+    for (float& master : swapped) master = master == 1.0001F ? master : 1;
+    EXPECT_EQ(masters(id), swapped);
+  }
+}
+
+TEST_P(Api, ARangeOfMastersIsReadAndWrittenAlone) {
+  for (const RecordId id : {0, 1, 2}) {
+    runtime_.write_master(id, kChunk - 1, Floats(3, 1.0001F));
+    Floats around(5);
+    runtime_.read_master(id, kChunk - 2, around);
+    EXPECT_EQ(around, (Floats{0, 1.0001F, 1.0001F, 1.0001F, 0}));
+    EXPECT_THROW(runtime_.read_master(id, kElements - 4, around), UsageError);
+  }
+}
+
+TEST_P(Api, StateOfAnOutsideOptimizerHasOneField) {
+  const RecordId id = runtime_.add({{{.name = "s", .elements = kElements, .state_only = true}}})[0];
+  const Floats values(kElements, 3);
+  runtime_.write(id, Field::moment1, 0, std::as_bytes(std::span(values)));
+  EXPECT_EQ(floats(id, Field::moment1), values);
+  EXPECT_THROW(floats(id, Field::weight), UsageError);
+  EXPECT_THROW(step(id), UsageError);
+  EXPECT_THROW(add_gradient(id, 1), UsageError);
+  EXPECT_THROW(static_cast<void>(runtime_.acquire({&id, 1})), UsageError);
+}
+
+TEST_P(Api, MomentsOfAnotherTypeStartAfresh) {
+  add_gradient(2, 3);
+  step(2);
+  runtime_.set_moment_type(std::vector<RecordId>{2}, MomentType::bf16);
+  EXPECT_EQ(floats(2, Field::moment1), Floats(kElements, 0));
+  step(2, {.rule = Rule::lion, .beta2 = 0.5});
+  EXPECT_EQ(floats(2, Field::moment1), Floats(kElements, 1.5));
+  std::uint64_t held_bytes = 0;
+  for (const Tier tier : kTiers) held_bytes += runtime_.stats().held_bytes[tier][Field::moment1];
+  EXPECT_EQ(held_bytes, kElements * (4 + 4 + 2));
 }
 
 TEST_P(Api, ARemainderIsRestoredBeforeOrAfterItsWeightAndDroppedWithoutIt) {

@@ -35,8 +35,9 @@ enum class Rule : std::uint8_t {
   adamw,  ///< Decoupled weight decay.
   adam,   ///< Weight decay added to the gradient.
   sgd,
+  lion,  ///< Steps by the sign of an average. Uses both betas, and decays as AdamW does.
 };
-inline constexpr std::array kRules{Rule::adamw, Rule::adam, Rule::sgd};
+inline constexpr std::array kRules{Rule::adamw, Rule::adam, Rule::sgd, Rule::lion};
 
 /// Each value means what it does in `torch.optim`. A rule ignores the values of the others.
 struct Hyperparameters {
@@ -68,6 +69,8 @@ constexpr RuleInfo rule_info(const Hyperparameters& hyper) {
       return {"adam", {"exp_avg", "exp_avg_sq"}, true};
     case Rule::sgd:
       return {"sgd", {hyper.momentum != 0 ? "momentum_buffer" : ""}};
+    case Rule::lion:
+      return {"lion", {"exp_avg"}, true};  // The count seeds the rounding of a smaller moment.
   }
   return {};
 }

@@ -94,7 +94,7 @@ class Offloaded(torch.optim.Optimizer):
                     claim(parameter, record)
                     needs[record.session].append((record, moments))
         for session, wanted in needs.items():
-            session.reserve(wanted)
+            (session.reserve if self._constructed else session.reserve_soon)(wanted)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

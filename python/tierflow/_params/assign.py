@@ -5,6 +5,7 @@ import torch
 from tierflow._core import Field, UsageError
 from tierflow._params.adopt import adopt
 from tierflow._params.candidates import Candidate
+from tierflow._params.master import Master
 from tierflow._params.materialize import expose
 from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.sources import CPU, FieldSource
@@ -22,6 +23,8 @@ from tierflow._tensor.handle import (
 def replace_values(handle: Handle, values: torch.Tensor) -> None:
     if not isinstance(values, torch.Tensor):
         raise TypeError(f"data must be a tensor, not {type(values).__name__}")
+    if type(source_of(handle)) is Master:
+        raise UsageError("the data of a master cannot be replaced; use copy_")
     field, record = whole_field(handle), source_of(handle).record
     if values is handle or (field is not None and is_field(values, record, field)):
         return

@@ -121,8 +121,7 @@ class Record:
         """Sets the whole weight and, `as_master`, its remainder."""
         arranged = self.arrange(values, torch.float32 if as_master else self.dtype, CPU)
         if as_master:
-            with self.session.leases.alone():
-                self._runtime.write_master(self.id, buffer(arranged))
+            self.write_master(0, arranged)
         else:
             self.write(Field.weight, 0, arranged)
 
@@ -139,8 +138,15 @@ class Record:
     def master(self) -> torch.Tensor:
         """A copy of the fp32 master."""
         master = torch.empty_strided(self.shape, self.stride, dtype=torch.float32, device=CPU)
-        self._runtime.read_master(self.id, buffer(master))
+        self.read_master(0, master)
         return master
+
+    def read_master(self, first: int, values: torch.Tensor) -> None:
+        self._runtime.read_master(self.id, first, buffer(values))
+
+    def write_master(self, first: int, values: torch.Tensor) -> None:
+        with self.session.leases.alone():
+            self._runtime.write_master(self.id, first, buffer(values))
 
     def has_remainder(self) -> bool:
         return self._runtime.has_remainder(self.id)

@@ -23,6 +23,8 @@ from tierflow._runtime.transport import Transport, find_group
 
 Module = torch.nn.Module
 
+_MOST_PLANS_FOR_OPTIMIZERS = 8  # Between two steps.
+
 
 class NewTensor(Protocol):
     name: str
@@ -64,6 +66,8 @@ class Session:
         self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
         self.saving: Saving | None = None
         self._notes_shown = 0
+        self._new_optimizers = 0
+        self._put_off: weakref.WeakKeyDictionary[Record, int] = weakref.WeakKeyDictionary()
         self.card = Card(self.runtime, native.device, config.device_memory is not None)
         if why_not is not None:
             self.note_once("device", f"training on the CPU, because {why_not}")
@@ -98,6 +102,7 @@ class Session:
 
     def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
         self.end_save(wait=False)
+        self._new_optimizers = 0
         native = [_core.Group(hyper, [one.id for one in records]) for hyper, records in groups]
         with self.leases.alone():
             self.card.report(_core.Moment.step)
@@ -108,12 +113,29 @@ class Session:
         lacking = [(record, moments) for record, moments in needs if record.reserved < moments]
         if not lacking:
             return
+        lacking += [
+            (one, moments) for one, moments in self._put_off.items() if not one.member.closed
+        ]
+        self._put_off.clear()
         self.make_room()
         with self.leases.alone():
             self.runtime.reserve([_core.Reservation(one.id, moments) for one, moments in lacking])
         for record, moments in lacking:
             record.reserved = max(record.reserved, moments)
         self.show_notes()
+
+    def is_crowded(self) -> bool:
+        """Counts a new optimizer, and says whether many have come since the last step."""
+        self._new_optimizers += 1
+        return self._new_optimizers > _MOST_PLANS_FOR_OPTIMIZERS
+
+    def reserve_soon(self, needs: Iterable[tuple[Record, int]]) -> None:
+        """For a new optimizer. A plan takes time for every record, so where each parameter gets an
+        optimizer of its own, the later ones wait for the next plan and share it."""
+        if self.is_crowded():
+            self._put_off.update(needs)
+        else:
+            self.reserve(needs)
 
     def end_save(self, wait: bool = True) -> None:
         """Warns if the last save has failed unnoticed."""
