@@ -257,13 +257,20 @@ def test_cut_and_unanswered_examples_are_counted(read, seen):
         ("d.jsonl", lines({"messages": HI_YO * 501}), "1,002 messages"),
         ("d.jsonl", lines(call("{n: 2}")), "message 2, arguments, column 2: not valid JSON"),
         ("d.jsonl", lines(sharegpt(("human", [{"type": "image"}]))), "only parts of text"),
-        ("d.jsonl", lines(sharegpt(("human", "a"), ("bard", "b"))), "no example of --data has"),
+        ("d.jsonl", lines(sharegpt(("human", "a"), ("bard", "b"))), "message 2: the role 'bard'"),
+        ("d.jsonl", lines(sharegpt(("human", "a"))), "no example of --data has"),
     ],
     ids=lambda value: ascii(value[:24]) if isinstance(value, str) else "bytes",
 )
 def test_bad_data_is_refused_with_its_cause(read, name, content, message):
     with pytest.raises(CommandError, match=message):
         read(content, name)
+
+
+def test_the_example_that_is_shown_is_safe_for_any_terminal(read, tokenizer, monkeypatch):
+    data = read("é\x1b[2J", "d.txt")
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert reading.show(data.training, tokenizer) == r"[[\xe9\x1b[2J<|end|>]]"
 
 
 def test_sizes_past_the_limits_are_refused(read, monkeypatch):

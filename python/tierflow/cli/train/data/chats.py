@@ -37,6 +37,7 @@ CHATML = """\
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "environment")
 _MARK = "QZXMARK"
 _REMEDY = "pass --chat-template chatml, or a file with a template that holds it"
 
@@ -65,6 +66,13 @@ class Template:
         self._special = re.compile(rf"(?:{names})\s*")
 
     def render(self, chat: Chat, with_spans: bool) -> tuple[str, list[Span]]:
+        for number, message in enumerate(chat.messages if with_spans else (), 1):
+            # It might be another name for the assistant, whose answer would then not be learnt.
+            if message["role"] not in _ROLES:
+                raise CommandError(
+                    f"{chat.where}, message {number}: the role {message['role'][:40]!r} is none of "
+                    f"{', '.join(_ROLES)}; rename it, or pass --loss-on all"
+                )
         if not self._tokenizer.chat_template:
             if chat.is_instruction and not chat.tools:
                 return self._as_instructions(chat)

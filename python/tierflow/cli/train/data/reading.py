@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -82,7 +83,9 @@ def random_bytes(seq_len: int, seed: int) -> Data:
 def show(sample: Sample, tokenizer: PreTrainedTokenizerBase) -> str:
     """One example, for the terminal, which data must not steer."""
     text = marked(sample.piece(*min(sample.stages[0].tolist())), tokenizer)
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def marked(piece: Piece, tokenizer: PreTrainedTokenizerBase) -> str:
