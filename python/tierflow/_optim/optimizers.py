@@ -32,8 +32,9 @@ class _Sealed:
 
 
 class Offloaded(torch.optim.Optimizer):
+    _constructed = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._constructed = False
         super().__init__(*args, **kwargs)
         self._begin()
 
