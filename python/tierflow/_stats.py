@@ -70,6 +70,7 @@ def _table(
     rows = {name: row for name, row in rows.items() if any(row.values())}
     if not rows:
         return ""
-    cells = [[title, *next(iter(rows.values()))]]
-    cells += [[name, *(show(n) if n else "-" for n in r.values())] for name, r in rows.items()]
+    keys = [key for key in next(iter(rows.values())) if any(row[key] for row in rows.values())]
+    cells = [[title, *keys]]
+    cells += [[name, *(show(r[k]) if r[k] else "-" for k in keys)] for name, r in rows.items()]
     return "\n".join(f"{line[0]:<10}" + "".join(f"{c:>12}" for c in line[1:]) for line in cells)

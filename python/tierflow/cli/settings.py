@@ -10,10 +10,13 @@ from tierflow.cli import values
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-GLOSSARY = (
-    "remainder: what makes a 16-bit weight exact in fp32; moments: the optimizer's averages;\n"
-    "staging: buffers for transfers; window: the buffer through which weights reach the device"
-)
+_TERMS = {
+    "remainder": "what completes a 16-bit weight to its exact fp32 value",
+    "moment": "one of the optimizer's running averages",
+    "carry": "what completes a long sum of bf16 gradients to fp32",
+    "staging": "buffers for transfers, among them the window through which weights stream",
+    "window": "the buffer through which weights stream",
+}
 
 _SETTING_NAME = re.compile(
     r"(?<![\w/-])(?:(device_memory|host_memory|activation_memory|grad_dtype|moment_dtype)(?![\w/])=?|(nvme|device|dtype|trace)=)"
@@ -89,6 +92,11 @@ def to_config(args: argparse.Namespace) -> tierflow.Config:
         stage=args.stage,
         threads=args.threads,
     )
+
+
+def glossary(text: str) -> str:
+    """Defines those of tierflow's own words that `text` uses."""
+    return "\n".join(f"{term}: {meaning}" for term, meaning in _TERMS.items() if term in text)
 
 
 def with_flag_names(message: str) -> str:

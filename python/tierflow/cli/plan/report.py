@@ -5,7 +5,7 @@ from typing import Any
 
 from tierflow._core import MOST_PLANNED_PARAMETERS, format_size
 from tierflow._stats import _table
-from tierflow.cli.settings import GLOSSARY
+from tierflow.cli.settings import glossary
 
 Result = Mapping[str, Any]
 
@@ -13,17 +13,19 @@ _RATE_UNITS = {"matmul": (1e12, "TFLOP/s"), "efficiency": (0.01, "%"), "adam": (
 
 
 def text(result: Result) -> str:
-    parts = [_heading(result)]
+    parts = []
     if step := result["step"]:
         moved = {
             route: {**fields, "total": sum(fields.values())}
             for route, fields in step["moved_bytes"].items()
         }
-        parts += [GLOSSARY, _placement(result), _table("a step", moved), _rates(result)]
+        parts += [_placement(result), _table("a step", moved), _rates(result)]
     lines = [_activations(result), *_verdicts(result)]
     lines += [] if result["too_active"] else [_largest(result)]
     lines += [f"note: {one}" for one in result["notes"]]
-    return "\n\n".join(part for part in [*parts, "\n".join(lines), _command(result)] if part)
+    parts.append("\n".join(lines))
+    parts = [_heading(result), glossary(" ".join([*parts, result["refusal"] or ""])), *parts]
+    return "\n\n".join(part for part in [*parts, _command(result)] if part)
 
 
 def _heading(result: Result) -> str:

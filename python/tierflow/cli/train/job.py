@@ -199,7 +199,8 @@ def _train(
     try:
         optimizer = _optimizer(args, model)
         _say(f"device: {model.device}, {str(model.dtype).removeprefix('torch.')}")
-        _say(f"\n{settings.GLOSSARY}\n\n{tierflow.stats(model).placement()}\n")
+        placement = tierflow.stats(model).placement()
+        _say(f"\n{settings.glossary(placement)}\n\n{placement}\n")
         with closing(Loss(model)) as loss:
             if not loss.is_tiled:
                 _say("note: this model computes its loss in its own way, which holds all logits")
