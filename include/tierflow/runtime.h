@@ -152,6 +152,9 @@ class Runtime {
   /// A size at which slices follow each other through the window without waiting.
   [[nodiscard]] std::size_t tile_bytes();
 
+  /// Whether one lease of all these weights leaves the window room to fetch the next meanwhile.
+  [[nodiscard]] bool fits_as_block(std::span<const RecordId> records);
+
   /// Copies an activation from device memory to RAM or disk, in the order of `stream`, so the
   /// caller may free it. Nothing if it should stay: it is small, or there is no room.
   [[nodiscard]] std::optional<StashId> stash(std::span<const std::byte> values, Stream stream = {});

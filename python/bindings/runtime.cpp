@@ -156,13 +156,30 @@ void bind_training(nb::class_<Closable>& type) {
              });
            })
       .def("tile_bytes", at_once(&Runtime::tile_bytes))
+      .def("fits_as_block",
+           [](const Closable& self, const Ids& records) {
+             return self.call([&](Runtime& runtime) { return runtime.fits_as_block(records); });
+           })
       .def("accumulate", after_update<DType, Buffer, std::uintptr_t>(
                              [](Runtime& runtime, RecordId record, DType dtype, Buffer values,
                                 std::uintptr_t stream) {
                                runtime.accumulate(record, dtype, span_of(values), Stream{stream});
                              }))
-      .def("gradient_info", after_update<>(&Runtime::gradient_info))
-      .def("scale_gradient", after_update<double>(&Runtime::scale_gradient))
+      .def("gradient_infos",
+           [](const Closable& self, const Ids& records) {
+             return self.call_after(records, [&](Runtime& runtime) {
+               std::vector<GradientInfo> infos;
+               infos.reserve(records.size());
+               for (const RecordId record : records) infos.push_back(runtime.gradient_info(record));
+               return infos;
+             });
+           })
+      .def("scale_gradients",
+           [](const Closable& self, const Ids& records, double factor) {
+             self.call_after(records, [&](Runtime& runtime) {
+               for (const RecordId record : records) runtime.scale_gradient(record, factor);
+             });
+           })
       .def("update", with_groups(&Runtime::update))
       .def("step", with_groups(&Runtime::step))
       .def("end_step",
@@ -275,9 +292,13 @@ void load(const Closable& self, const Checkpoint& checkpoint,
 
 void bind_runtime(nb::module_& module) {
   nb::class_<Lease>(module, "Lease")
-      .def("address",
-           [](const Lease& lease, std::size_t index) {
-             return std::bit_cast<std::uintptr_t>(lease[index].data());
+      .def("addresses",
+           [](const Lease& lease, std::size_t count) {
+             std::vector<std::uintptr_t> addresses(count);
+             for (std::size_t i = 0; i < count; ++i) {
+               addresses[i] = std::bit_cast<std::uintptr_t>(lease[i].data());
+             }
+             return addresses;
            })
       .def("release", &Lease::release, nb::call_guard<nb::gil_scoped_release>());
 

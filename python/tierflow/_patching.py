@@ -30,7 +30,7 @@ class Patch:
     `parameters` are the leading ones that the wrapper relies on. If they have changed or the target
     is gone, a call that involves an offloaded model raises instead: a call of `entry`, which is the
     public way to the target, or else of the target itself. A row without a wrapper gets one for a
-    while, from `during`. `on_offload` undoes what the target did to a model before it was ours.
+    while, from `during`. `on_offload` revises what the target did to a model before it was ours.
     """
 
     module: str

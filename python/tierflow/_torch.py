@@ -4,16 +4,42 @@ A new PyTorch may change any of them. The dispatcher's own operators, such as `a
 not here: they are what `__torch_dispatch__` is called with, and stand in the tables of `_tensor`.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import _foreach_utils, _pytree
 
 Tensor = torch.Tensor
+Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
+
+# `torch.compiler.disable` does the same as these, but imports the compiler, which takes seconds.
+
+_frames = _C._dynamo.eval_frame
+
+
+def untraced(function: Function, *, with_callees: bool = True) -> Function:
+    """`torch.compile` runs it as it is and, `with_callees`, all that it calls."""
+    actions = _frames._FrameAction
+    callees = actions.SKIP if with_callees else actions.DEFAULT
+    strategy = _frames._FrameExecStrategy(actions.SKIP, callees)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def untraced_itself(function: Function) -> Function:
+    return untraced(function, with_callees=False)
+
+
+# Not None while a function that `torch.compile` has wrapped is running.
+compiler_callback: Callable[[], object] = _frames.get_eval_frame_callback
+# Gives the one before. `torch.utils.checkpoint` switches the compiler off for all inside it.
+set_compiler_callback: Callable[[object], object] = _frames.set_eval_frame
 
 # Tensor subclasses
 
@@ -156,12 +182,16 @@ def at_end_of_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def saved_tensors_are_unclaimed() -> bool:
-    """Whether hooks for saved tensors are allowed and unset. They can be set, but not asked for."""
-    autograd = _C._autograd
-    return bool(autograd._saved_tensors_hooks_is_enabled()) and (
-        autograd._top_saved_tensors_default_hooks(True) is None
-    )
+# Hooks for saved tensors can be set, but not asked for, so nothing public can add to another's.
+
+saved_hooks_are_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def saved_hooks() -> tuple[Any, Any] | None:
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
 
 
 # Modules, optimizers and process groups
@@ -195,6 +225,7 @@ def customises_loading(module: torch.nn.Module) -> bool:
     )
 
 
+@untraced
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     """`torch.compile` wraps a model, and so prefixes its names. Nothing public unwraps it."""
     return getattr(model, "_orig_mod", model)
@@ -235,3 +266,119 @@ def timeout_of(group: Any) -> timedelta:
     """A group's timeout can be given, but not read."""
     timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
     return timeout
+
+
+# Memory for a while
+#
+# A block points a handle's storage at the window, and takes away the dispatch key that sends its
+# ops to Python. PyTorch has no call for the second, and has calls for the first only after 2.11.
+# FSDP's way, to resize the storage and copy, would copy every weight for every use. So these three
+# words of PyTorch's objects are written directly. Their places are not assumed: they are searched
+# for in objects of known content, and then tried out.
+
+_FIRST_WORD = 8  # ctypes refuses to index from the null pointer.
+_words: Any = ctypes.cast(_FIRST_WORD, ctypes.POINTER(ctypes.c_uint64))
+own_storage: Callable[[Tensor], Any] = _C.TensorBase.untyped_storage
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+stock_data: Any = Tensor.data
+NO_TORCH_DISPATCH = _C._disabled_torch_dispatch_impl
+
+
+class Switches:
+    """Gives tensors that were made by `without_storage` memory, and takes it away again."""
+
+    def __init__(self, kind: Any) -> None:
+        """Raises LookupError if the layout of this PyTorch's objects is not understood."""
+        cpu = torch.device("cpu")
+        plain = torch.frombuffer(bytearray(8), dtype=torch.float32)
+        tensor = Tensor._make_wrapper_subclass(kind, (2,), dtype=plain.dtype, device=cpu)
+        storage = own_storage(tensor)
+        keys, plain_keys = (_C._dispatch_keys(one).raw_repr() for one in (tensor, plain))
+        self._keys, self._python = _word_with(tensor._cdata, 22, keys), keys ^ plain_keys
+        self._address = _word_with(own_storage(plain)._cdata, 8, plain.data_ptr())
+
+        before = _read_words(storage._cdata, 8)
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, "")
+        changes = [a ^ b for a, b in zip(before, _read_words(storage._cdata, 8), strict=True)]
+        flags = [one for one in changes if one and not one & ~0x0101010101010101]
+        self._refusal = flags[0]
+        self._flags = changes.index(self._refusal) - 1
+
+        self.point(storage, plain.data_ptr())
+        self.make_plain(tensor)
+        try:
+            works = _C._dispatch_keys(tensor).raw_repr() == plain_keys
+            works = works and _C.TensorBase.data_ptr(tensor) == plain.data_ptr()
+        except RuntimeError:
+            works = False
+        self.make_subclass(tensor)
+        self.empty(storage)
+        if not works:
+            raise LookupError("a storage cannot be pointed at other memory")
+
+    def point(self, storage: Any, address: int) -> None:
+        first = storage._cdata >> 3
+        _words[first + self._address] = address
+        _words[first + self._flags] &= ~self._refusal
+
+    def empty(self, storage: Any) -> None:
+        """Any use of a tensor that lies in it then raises, where an empty storage would crash."""
+        first = storage._cdata >> 3
+        _words[first + self._flags] |= self._refusal
+        _words[first + self._address] = 0
+
+    def is_pointed(self, storage: Any) -> bool:
+        return bool(_words[(storage._cdata >> 3) + self._address])
+
+    def make_plain(self, tensor: Any) -> None:
+        _words[(tensor._cdata >> 3) + self._keys] &= ~self._python
+
+    def make_subclass(self, tensor: Any) -> None:
+        _words[(tensor._cdata >> 3) + self._keys] |= self._python
+
+
+def _read_words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def _word_with(address: int, count: int, value: int) -> int:
+    """Its index in `_words`, less the object's address in words."""
+    places = [index for index, word in enumerate(_read_words(address, count)) if word == value]
+    if len(places) != 1:
+        raise LookupError(f"a field was found {len(places)} times")
+    return places[0] - 1
+
+
+# Around a module's call. Hooks would run inside what `torch.compile` traces, and not on Ctrl-C.
+# `Module.compile` keeps its function in this attribute, which `__call__` prefers and copies drop.
+
+_AROUND = "_compiled_call_impl"
+_NO_HOOK = -1
+COMPILER = "torch._dynamo.eval_frame"  # It has the class in which `torch.compile` wraps a module.
+plain_call: Callable[..., Any] = torch.nn.Module._call_impl
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+@untraced
+def call_of(module: torch.nn.Module) -> Any:
+    return vars(module).get(_AROUND)
+
+
+@untraced
+def set_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """`torch.compile` goes straight to `forward` unless it sees a sign of hooks, so it gets one."""
+    attributes = vars(module)
+    attributes[_AROUND] = call
+    if call is None:
+        attributes.get("_forward_hooks_with_kwargs", {}).pop(_NO_HOOK, None)
+    else:
+        attributes.get("_forward_hooks_with_kwargs", {})[_NO_HOOK] = True
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """They can be registered, but not listed."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")

@@ -74,6 +74,8 @@ class Backend {
 
   [[nodiscard]] virtual Grant acquire(std::span<const Slice> slices, Stream stream) = 0;
   [[nodiscard]] virtual std::size_t window_bytes() = 0;
+  /// Whether a lease of the weight takes room in the window.
+  [[nodiscard]] virtual bool streams(const Record& record) = 0;
   virtual void accumulate(Record& record, DType dtype, std::span<const std::byte> bytes,
                           Stream stream) = 0;
   [[nodiscard]] virtual TurnPlan plan_turns(Turns turns) = 0;

@@ -27,6 +27,7 @@ class Core final : public Backend {
   Core& local() override { return *this; }
   Record& at(RecordId id) override { return store.at(id); }
   std::size_t window_bytes() override { return cache.window_bytes(); }
+  bool streams(const Record& record) override { return cache.streams(record); }
   void release(std::span<const PieceId> pieces, std::span<const std::span<const std::byte>> weights,
                Stream stream) noexcept override;
   std::vector<RecordId> add(std::span<const TensorSpec> specs) override;

@@ -128,6 +128,17 @@ std::size_t Runtime::tile_bytes() {
   return backend_->call([&] { return backend_->window_bytes() / 4; });
 }
 
+bool Runtime::fits_as_block(std::span<const RecordId> records) {
+  return backend_->call([&] {
+    std::uint64_t room_bytes = 0;
+    for (const RecordId id : records) {
+      const Record& record = backend_->at(id);
+      if (backend_->streams(record)) room_bytes += record.demand.bytes(Field::weight);
+    }
+    return room_bytes <= backend_->window_bytes() / 2;
+  });
+}
+
 std::optional<StashId> Runtime::stash(std::span<const std::byte> values, Stream stream) {
   Core& core = backend_->local();
   return core.call([&] { return core.activations.stash(values, stream); });

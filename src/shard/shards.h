@@ -16,6 +16,7 @@ struct Shards final : Backend {
   Core& local() override { return *core; }
   Record& at(RecordId id) override { return tensors.at(id); }
   std::size_t window_bytes() override { return gatherer.window_bytes(); }
+  bool streams(const Record& /*record*/) override { return true; }
   void release(std::span<const PieceId> pieces, std::span<const std::span<const std::byte>> weights,
                Stream stream) noexcept override;
   std::vector<RecordId> add(std::span<const TensorSpec> specs) override;

@@ -149,13 +149,17 @@ std::size_t WeightCache::room_for(const Piece& piece) const {
   return is_in_ram ? 0 : round_up(piece.size_bytes, kPageBytes);
 }
 
+bool WeightCache::streams(const Record& record) const {
+  const Home& home = record.homes[Field::weight];
+  return context_.device->discrete() ? record.residence == Residence::host
+                                     : home.memory_bytes() < home.size_bytes;
+}
+
 Piece& WeightCache::piece_for(const Request& request) {
   Record& record = *request.record;
   const Home& home = record.homes[Field::weight];
   if (request.size_bytes == 0) return pieces_.intern(record, 0, 0);
-  const bool stays_whole = context_.device->discrete() ? record.residence != Residence::host
-                                                       : home.memory_bytes() == home.size_bytes;
-  if (stays_whole) return pieces_.intern(record, 0, home.size_bytes);
+  if (!streams(record)) return pieces_.intern(record, 0, home.size_bytes);
   // Whole pages suit the disk, and keep the alignment by which libraries choose their kernels.
   const std::size_t first_byte = round_down(request.first_byte, kPageBytes);
   const std::size_t end_byte =

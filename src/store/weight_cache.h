@@ -53,6 +53,8 @@ class WeightCache {
   void end_step(const Lock& /*lock*/) { policy_.order.stepped(); }
 
   [[nodiscard]] std::size_t window_bytes() const { return window_memory_.bytes().size(); }
+  /// Whether the whole weight reaches the device through the window.
+  [[nodiscard]] bool streams(const Record& record) const;
 
  private:
   /// What it takes in the window, or 0 if it is used where it lies.

@@ -26,7 +26,7 @@ _DTYPES = {
 }
 _SIM_SETTINGS = ("seed", "max_delay_seconds", "link_bytes_per_second", "memory_bytes")
 # Models that share budgets may differ in these.
-OF_THE_MODEL = ("dtype", "grad_dtype", "moment_dtype", "exclude", "share", "deepspeed")
+OF_THE_MODEL = ("dtype", "grad_dtype", "moment_dtype", "exclude", "blocks", "share", "deepspeed")
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -42,6 +42,7 @@ class Config:
     grad_dtype: torch.dtype | None
     moment_dtype: str
     exclude: tuple[str, ...]
+    blocks: tuple[str, ...] | None
     share: torch.nn.Module | None = dataclasses.field(repr=False)
     stage: int | None
     process_group: "torch.distributed.ProcessGroup | None" = dataclasses.field(repr=False)
@@ -66,6 +67,7 @@ class Config:
         grad_dtype: str | torch.dtype | None = None,
         moment_dtype: str | torch.dtype = "fp32",
         exclude: str | Collection[str] | None = None,
+        blocks: str | Collection[str] | None = None,
         share: torch.nn.Module | None = None,
         stage: int | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
@@ -96,7 +98,8 @@ class Config:
             dtype=parse_dtype("dtype", dtype),
             grad_dtype=parse_dtype("grad_dtype", grad_dtype),
             moment_dtype=_moment_dtype(moment_dtype),
-            exclude=_patterns(exclude),
+            exclude=_patterns("exclude", "parameter", exclude),
+            blocks=None if blocks is None else _patterns("blocks", "module", blocks),
             share=share,
             stage=stage,
             process_group=process_group,
@@ -207,12 +210,12 @@ def _file(name: str, value: Folder | None) -> str | None:
     return os.path.expanduser(value)
 
 
-def _patterns(value: str | Collection[str] | None) -> tuple[str, ...]:
+def _patterns(name: str, kind: str, value: str | Collection[str] | None) -> tuple[str, ...]:
     patterns = [value] if isinstance(value, str) else value or ()
     if not isinstance(patterns, list | tuple | set) or not all(
         type(one) is str for one in patterns
     ):
-        raise ConfigError("exclude must be a pattern of parameter names, or a list of them")
+        raise ConfigError(f"{name} must be a pattern of {kind} names, or a list of them")
     return tuple(sorted(patterns))
 
 

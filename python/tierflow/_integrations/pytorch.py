@@ -11,6 +11,7 @@ from tierflow import _torch
 from tierflow._core import UsageError
 from tierflow._offload.members import members_of
 from tierflow._optim.optimizers import Offloaded
+from tierflow._params.blocks import Call, CompiledCall, keep_outside
 from tierflow._params.parameters import member_of
 from tierflow._patching import Undo
 from tierflow._tensor.handle import Handle
@@ -60,3 +61,13 @@ def refuse_data_parallel(stock: Any, wrapper: Any, module: Any, *args: Any, **op
             "drop the DistributedDataParallel around it"
         )
     return stock(wrapper, module, *args, **options)
+
+
+def compile_in_place(stock: Any, module: torch.nn.Module, *args: Any, **options: Any) -> None:
+    keep_outside(module, lambda: stock(module, *args, **options))
+
+
+def wrap_compiled(stock: Any, wrapper: Any, mod: Any, *args: Any, **options: Any) -> None:
+    stock(wrapper, mod, *args, **options)
+    if isinstance(_torch.call_of(mod), Call):
+        _torch.set_call(wrapper, CompiledCall(wrapper))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tierflow import _patching
+from tierflow import _patching, _torch
 from tierflow._integrations import (
     accelerate,
     accelerate_state,
@@ -38,13 +38,15 @@ TABLE: list[Patch | Hook] = [
         pytorch.refuse_data_parallel,
     ),
     Patch("torch.nn.modules.module", "Module.__setstate__", "self state"),
+    Patch("torch.nn.modules.module", "Module.compile", "self", pytorch.compile_in_place),
+    Patch(_torch.COMPILER, "OptimizedModule.__init__", "self mod", pytorch.wrap_compiled),
     Patch("torch.nn.modules.rnn", "RNNBase.flatten_parameters", "self", pytorch.flatten_parameters),
     Patch(
         _MODELS,
         "PreTrainedModel.set_use_kernels",
         "self use_kernels",
         hub_kernels.set_use_kernels,
-        on_offload=hub_kernels.switch_off,
+        on_offload=hub_kernels.swap_for_the_device,
     ),
     Patch(_MODELS, "safe_open", ""),
     Patch(

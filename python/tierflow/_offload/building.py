@@ -16,6 +16,7 @@ from tierflow._config.settings import Config
 from tierflow._core import UsageError
 from tierflow._offload.members import join, settle
 from tierflow._offload.ranks import attach, check_alike
+from tierflow._params import blocks
 from tierflow._params.adopt import adopt
 from tierflow._params.candidates import (
     Candidate,
@@ -102,13 +103,14 @@ class Builder:
         member = self.member
         with torch.inference_mode(False), torch.no_grad():
             excluded = excluded_in(models, member.config, strict=True)
+            blocks.check_patterns(models, member.config)
             for model in models:
                 check_alike(member.session, model)
                 for batch in self._batches(self._to_convert(model, excluded)):
                     adopt(member, batch)
                 adopt(member, find_candidates(model, member.config, excluded))
-                member.watch(model)
                 attach(member, model)
+                blocks.attach(member, model)
                 _patching.adapt(model)
                 model.to(member.session.device)
             member.session.aliases.settle()

@@ -8,6 +8,7 @@ import torch
 from tierflow._config.settings import OF_THE_MODEL, Config
 from tierflow._core import ConfigError, UsageError
 from tierflow._params.backward import Passes
+from tierflow._params.loans import Loans
 from tierflow._params.parameters import member_of
 from tierflow._runtime.session import Member, Session
 
@@ -33,7 +34,7 @@ def settle(config: Config | None, settings: Mapping[str, Any], member: Member | 
 
 def join(config: Config, origin: torch.device) -> Member:
     own = _changed(config, share=None)  # The member must not keep the other model alive.
-    session = Session(own) if config.share is None else only_session(config.share)
+    session = Session(own, Loans) if config.share is None else only_session(config.share)
     if config.share is None and session.ranks.size > 1:
         session.ranks.before_gradient = Passes().enter
     return Member(session, own, origin)

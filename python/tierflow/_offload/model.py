@@ -10,6 +10,7 @@ from tierflow._core import Field, UsageError
 from tierflow._offload.members import all_members, join, members_of, only_session, settle
 from tierflow._offload.originals import out_of_the_way
 from tierflow._offload.ranks import attach, check_alike
+from tierflow._params import blocks
 from tierflow._params.adopt import adopt
 from tierflow._params.candidates import excluded_in, find_candidates
 from tierflow._params.gradients import forget_gradient
@@ -35,6 +36,7 @@ def offload(model: Model, *, config: Config | None = None, **settings: Any) -> M
     with torch.inference_mode(False), torch.no_grad():
         # The names may have changed since the first call, as they do inside a wrapper.
         excluded = excluded_in([model], config, strict=member is None)
+        blocks.check_patterns([model] if member is None else [], config)
         candidates = find_candidates(model, config, excluded)
         if member is None and not candidates:
             raise UsageError("the model has no floating-point parameters to offload")
@@ -49,8 +51,8 @@ def offload(model: Model, *, config: Config | None = None, **settings: Any) -> M
                 if not members_of(model):
                     member.close()
                 raise
-        member.watch(model)
         attach(member, model)
+        blocks.attach(member, model)
         _patching.adapt(model)
         return model.to(member.session.device)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tierflow import _torch
 from tierflow._core import UsageError
 from tierflow._offload.members import members_of
 from tierflow._params.buffers import watch_buffers
@@ -79,6 +80,7 @@ def serve_others(models: Iterable[Module]) -> None:
         session.ranks.gather(None)
 
 
+@_torch.untraced
 def _end_forward(model: Module, *_: Any) -> None:
     if model in _sessions and (session := _sessions[model]()):
         session.runtime.end_forward()

@@ -40,16 +40,17 @@ def replace_values(handle: Handle, values: torch.Tensor) -> None:
     is_view = field is None or (field is Field.weight and not is_parameter)
     if old == new and not (is_view or wants_new_layout):
         assert field is not None
-        _replace_field(handle, field, values)
-        _tie(handle, memory)
+        with record.session.blocks.paused():
+            _replace_field(handle, field, values)
+            _tie(handle, memory)
         if field is Field.weight and record.materialized:
             expose(handle)
     elif can_move:
         candidate = Candidate.of(record.name, handle, record.member.config, values.dtype, values)
-        with torch.inference_mode(False), torch.no_grad():
+        with record.session.blocks.paused(), torch.inference_mode(False), torch.no_grad():
             adopt(record.member, [candidate])
-        source_of(handle).record.changed = True
-        _tie(handle, memory)
+            source_of(handle).record.changed = True
+            _tie(handle, memory)
     else:
         raise UsageError(
             f"{record.name} is offloaded as {old}, and cannot become {new} or other memory; only "

@@ -72,13 +72,17 @@ def store_gradient(parameter: torch.Tensor, record: Record) -> None:
             source.push()
         return
     claim(parameter, record)
-    session = record.session
-    if record.reserved < _core.GRADIENT_ONLY:
-        trained = [record_of(other) for other in session.parameters() if other.requires_grad]
-        session.reserve((one, _core.GRADIENT_ONLY) for one in (record, *trained) if one)
+    _reserve_gradients(record)
     record.start_gradient()
     record.accumulate(gradient)
     record.gradient_was_seen = True
+
+
+def _reserve_gradients(record: Record) -> None:
+    if record.reserved < _core.GRADIENT_ONLY:
+        session = record.session
+        trained = [record_of(other) for other in session.parameters() if other.requires_grad]
+        session.reserve((one, _core.GRADIENT_ONLY) for one in (record, *trained) if one)
 
 
 def has_own_buffer(parameter: torch.Tensor, record: Record) -> bool:
@@ -113,12 +117,18 @@ class _Announce:
         self._record = record
 
     def __call__(self, _gradient: torch.Tensor | None) -> None:
+        self._record.session.blocks.gradient_arrives()
         with self._record.gradient_lock:
             self._record.arriving.add(get_ident())
 
 
 def _take_gradient(parameter: torch.Tensor) -> None:
     record = source_of(parameter).record
+    if (
+        record.reserved < _core.GRADIENT_ONLY
+        and getattr(parameter.grad, "layout", 0) == torch.strided
+    ):
+        _reserve_gradients(record)  # It may wait for a thread that is about to take the lock.
     with record.gradient_lock:
         record.arriving.discard(get_ident())
         if record.arriving or type(parameter.grad) is not torch.Tensor:
@@ -137,6 +147,7 @@ def _take_gradient(parameter: torch.Tensor) -> None:
 def _take_gradient_of_rank(parameter: torch.Tensor) -> None:
     member = member_of(parameter)
     assert member is not None
+    member.session.blocks.gradient_arrives()
     member.session.ranks.before_gradient(member.session)
     if (record := record_of(parameter)) is not None:
         take_averaged_gradient(parameter, record)

@@ -35,7 +35,7 @@ def materialize(module: torch.nn.Module) -> Iterator[None]:
 
 def expose(parameter: Handle) -> None:
     source = source_of(parameter)
-    with torch.inference_mode(False), torch.no_grad():
+    with source.record.session.blocks.paused(), torch.inference_mode(False), torch.no_grad():
         if source.in_memory() is None:
             source.record.detach_snapshots()
             source.real = source.read(0, source.elements, source.device)

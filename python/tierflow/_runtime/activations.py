@@ -8,13 +8,18 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tierflow import _core, _torch
 from tierflow._runtime.sources import buffer, current_stream
 
-_watched = WeakIdKeyDictionary()  # For each module, its `Activations` and its hooks.
-_thread = threading.local()
+
+def check_unchanged(tensor: torch.Tensor, version: int) -> None:
+    """Autograd leaves this check to whoever packs its tensors."""
+    if _torch.version(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: a {tensor.dtype} tensor of shape {tuple(tensor.shape)}"
+        )
 
 
 class _Memory:
@@ -48,17 +53,20 @@ class Activations:
         self._in_use: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def watch(self, module: torch.nn.Module) -> None:
-        if module not in _watched:
-            before = module.register_forward_pre_hook(_before_forward)
-            after = module.register_forward_hook(_after_forward, always_call=True)
-            _watched[module] = self, (before, after)
+    def begin(self) -> bool:
+        """Takes over what this thread saves until `end`, unless other hooks have it already."""
+        if not torch.is_grad_enabled() or not _torch.saved_hooks_are_allowed():
+            return False
+        if _torch.saved_hooks() is not None:
+            return False
+        _torch.push_saved_hooks(self.pack, self.unpack)
+        return True
 
-    def forget(self, module: torch.nn.Module) -> None:
-        _after_forward(module)
-        for hook in _watched.pop(module, (None, ()))[1]:
-            hook.remove()
+    def end(self) -> None:
+        _torch.pop_saved_hooks()
+        self.stash_unused()
 
+    @_torch.untraced
     def pack(self, tensor: torch.Tensor) -> _Saved:
         saved = _Saved(tensor)
         if _is_plain(tensor) and tensor.device == self._device:
@@ -80,13 +88,8 @@ class Activations:
                     self._stash(memory, memory.storage)
 
     def unpack(self, saved: _Saved) -> torch.Tensor:
-        # Autograd leaves this check to whoever packs its tensors.
-        if not saved.is_intact():
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation"
-            )
         if saved.tensor is not None:
+            check_unchanged(saved.tensor, saved.version)
             return saved.tensor
         memory = saved.memory
         assert memory is not None and memory.stash is not None
@@ -131,22 +134,3 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _drop(runtime: _core.Runtime, stash: int) -> None:
     if not runtime.closed:
         runtime.drop(stash)
-
-
-# The module's hooks are plain functions, so that it can still be copied and pickled.
-
-
-def _before_forward(module: torch.nn.Module, _args: Any) -> None:
-    if module in _watched and torch.is_grad_enabled() and _torch.saved_tensors_are_unclaimed():
-        activations = _watched[module][0]
-        hooks = torch.autograd.graph.saved_tensors_hooks(activations.pack, activations.unpack)
-        hooks.__enter__()
-        _thread.open = weakref.ref(module), activations, hooks
-
-
-def _after_forward(module: torch.nn.Module, *_: Any) -> None:
-    if (opened := getattr(_thread, "open", None)) and opened[0]() is module:
-        _, activations, hooks = opened
-        _thread.open = None
-        hooks.__exit__()
-        activations.stash_unused()

@@ -4,22 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tierflow import _core
 from tierflow._core import Moment
+from tierflow._runtime.leases import Leases
 
 Module = torch.nn.Module
 
 _REPORTS_IN_A_PASS = 32
 _LEAST_CALM_WEIGHTS = 256
 
-_watched = WeakIdKeyDictionary()  # For each module, its `Card`, its hook and whether it is a root.
-
 
 class Card:
-    def __init__(self, runtime: _core.Runtime, device: str, has_budget: bool) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, runtime: _core.Runtime, leases: Leases, device: str, has_budget: bool
+    ) -> None:
+        self._runtime, self._leases = runtime, leases
         self._gpu = torch.device(device) if device.startswith("cuda") else None
         # An allocator of another library keeps no statistics.
         self._reports = device == "sim" or (
@@ -47,26 +47,19 @@ class Card:
         if review.rebalance:
             if self._gpu is not None:
                 torch.cuda.empty_cache()
-            self._runtime.rebalance()
+            with self._leases.alone():
+                self._runtime.rebalance()
         if review.often:
             self._until_report = self._weights // _REPORTS_IN_A_PASS
         else:
             self._until_report = max(self._weights, _LEAST_CALM_WEIGHTS)
 
-    def watch(self, model: Module) -> list[Module]:
-        """Hooks the modules at which a pass starts, and returns them."""
-        sizes = {
-            one: sum(p.numel() for p in one.parameters()) for one in (model, *model.children())
-        }
+    def starts_of_passes(self, model: Module) -> list[Module]:
+        """The modules whose calls are to go to `begin_pass`."""
+        modules = (model, *model.children()) if self.follows else ()
+        sizes = {one: sum(p.numel() for p in one.parameters()) for one in modules}
         # Wrappers and trainers often go past the root, to the part that has most of the model.
-        new = [one for one in sizes if 2 * sizes[one] > sizes[model] and one not in _watched]
-        for module in new:
-            hook = module.register_forward_pre_hook(_before_forward, with_kwargs=True)
-            _watched[module] = self, hook, module is model
-        return new
-
-    def forget(self, module: Module) -> None:
-        _watched.pop(module)[1].remove()
+        return [one for one in sizes if 2 * sizes[one] > sizes[model]]
 
     def begin_pass(self, inputs: Any, is_root: bool) -> None:
         is_inside_root, self._root_has_begun = self._root_has_begun and not is_root, is_root
@@ -89,10 +82,3 @@ def _count_elements(value: Any) -> int:
     if isinstance(value, Mapping):
         value = list(value.values())
     return sum(map(_count_elements, value)) if isinstance(value, list | tuple) else 0
-
-
-# A plain function, so that the module can still be copied and pickled.
-def _before_forward(module: Module, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and module in _watched:
-        card, _, is_root = _watched[module]
-        card.begin_pass((args, kwargs), is_root)

@@ -11,8 +11,8 @@ that before it reads `_held`, so at least one of the two sees the other.
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from threading import get_ident
 
 from tierflow import _core
@@ -37,7 +37,10 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, runtime: _core.Runtime) -> None:
+    def __init__(
+        self, runtime: _core.Runtime, pause_blocks: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._pause_blocks = pause_blocks
         self._runtime = runtime
         self._held: dict[Lease, int] = {}  # With the thread of each.
         self._changing = threading.RLock()
@@ -50,12 +53,17 @@ class Leases:
         except _core.CapacityError:
             if not self._have_overlapped:
                 raise
-        with self.alone():  # The leases of other threads may have filled the window.
+        with self._without_other_threads():  # Their leases may have filled the window.
             return self._take(slices, stream)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """For a call that changes a weight, or may plan again. Ctrl-C ends the wait."""
+        with self._pause_blocks(), self._without_other_threads():
+            yield
+
+    @contextmanager
+    def _without_other_threads(self) -> Iterator[None]:
         thread = get_ident()
         if self._changer == thread or thread in list(self._held.values()):
             yield

@@ -1,5 +1,6 @@
 """A tensor's place in a runtime."""
 
+import math
 import threading
 import weakref
 from contextlib import suppress
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from tierflow._runtime.session import Member
 
 DTYPES = {torch.bfloat16: DType.bf16, torch.float16: DType.fp16, torch.float32: DType.fp32}
+_CHECKED_LEASES = 4  # Forward and backward, for two steps.
 
 
 class Record:
@@ -52,6 +54,9 @@ class Record:
         self.arriving: set[int] = set()  # The threads that autograd is adding a gradient for.
         self.gradient_was_assigned = False  # Whether `grad` is a tensor that the user has set.
         self.gradient_was_seen = False  # On several ranks: whether it has been `grad` in this pass.
+        self.lent: torch.Tensor | None = None  # The flat weight, while its block is leased.
+        self.checks_left = math.inf if self.session.config.device == "sim" else _CHECKED_LEASES
+        self.is_written_raw = False  # Whether code that had its memory has written to it.
         self._sources: dict[Field | None, weakref.ref[Source]] = {}
         self._leased: tuple[tuple[int, int], torch.Tensor] | None = None
 
@@ -126,6 +131,7 @@ class Record:
             self.write(Field.weight, 0, arranged)
 
     def read(self, field: Field, first: int, values: torch.Tensor) -> None:
+        self.session.blocks.is_mine()  # Notices a second thread.
         self._runtime.read(self.id, field, first, buffer(values))
 
     def write(self, field: Field, first: int, values: torch.Tensor) -> None:
@@ -181,9 +187,3 @@ class Record:
         dtype = gradient.dtype if gradient.dtype in DTYPES else torch.float32
         values = self.arrange(gradient, dtype, self.session.device)
         self._runtime.accumulate(self.id, DTYPES[dtype], buffer(values), self.session.stream())
-
-    def gradient_info(self) -> _core.GradientInfo:
-        return self._runtime.gradient_info(self.id)
-
-    def scale_gradient(self, factor: float) -> None:
-        self._runtime.scale_gradient(self.id, factor)

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.utils.weak
@@ -21,6 +21,9 @@ from tierflow._runtime.saving import Saving
 from tierflow._runtime.sources import current_stream
 from tierflow._runtime.transport import Transport, find_group
 
+if TYPE_CHECKING:
+    from tierflow._params.loans import Loans
+
 Module = torch.nn.Module
 
 _MOST_PLANS_FOR_OPTIMIZERS = 8  # Between two steps.
@@ -37,7 +40,7 @@ class NewTensor(Protocol):
 class Session:
     """Lives as long as any tensor that refers to it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, make_blocks: "Callable[[Session], Loans]") -> None:
         self.config = config
         group = find_group(config)
         native = to_native(config)
@@ -56,7 +59,6 @@ class Session:
         else:
             self.ranks = SeveralRanks(native, Transport(group, self.gpu), config.stage or 3)
         self.runtime = self.ranks.runtime
-        self.leases = Leases(self.runtime)
         self.aliases = Aliases(self.ranks)
         self.has_buffers = False  # Whether any member has had buffers to keep alike on the ranks.
         # In the order in which they joined, which is the same on all ranks.
@@ -68,7 +70,9 @@ class Session:
         self._notes_shown = 0
         self._new_optimizers = 0
         self._put_off: weakref.WeakKeyDictionary[Record, int] = weakref.WeakKeyDictionary()
-        self.card = Card(self.runtime, native.device, config.device_memory is not None)
+        self.blocks = make_blocks(self)
+        self.leases = Leases(self.runtime, self.blocks.paused)
+        self.card = Card(self.runtime, self.leases, native.device, config.device_memory is not None)
         if why_not is not None:
             self.note_once("device", f"training on the CPU, because {why_not}")
 
@@ -94,11 +98,20 @@ class Session:
         self.card.before_lease(len(slices))
         lease = self.leases.take(slices, self.stream())
         try:
-            address, places = lease.native.address, enumerate(ranges)
-            return lease, [record.leased(address(i), count) for i, (record, _, count) in places]
+            places = zip(ranges, lease.native.addresses(len(slices)), strict=True)
+            return lease, [record.leased(address, count) for (record, _, count), address in places]
         except BaseException:
             lease.release()
             raise
+
+    def fits_as_block(self, records: Iterable[Record]) -> bool:
+        return self.runtime.fits_as_block([record.id for record in records])
+
+    def gradient_infos(self, records: Iterable[Record]) -> list[_core.GradientInfo]:
+        return self.runtime.gradient_infos([record.id for record in records])
+
+    def scale_gradients(self, records: Iterable[Record], factor: float) -> None:
+        self.runtime.scale_gradients([record.id for record in records], factor)
 
     def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
         self.end_save(wait=False)
@@ -193,17 +206,6 @@ class Member:
     def parameters(self) -> list[torch.Tensor]:
         return list(self._parameters)
 
-    def watch(self, model: Module) -> None:
-        """Hooks the model's passes, for the budget and for activations, as the settings need."""
-        if self.session.card.follows:
-            for module in self.session.card.watch(model):
-                self.at_close(module, self.session.card.forget)
-        if self.config.activation_memory:
-            # Trainers often call the parts of a model, and never the whole.
-            for module in (model, *model.children()):
-                self.session.activations.watch(module)
-                self.at_close(module, self.session.activations.forget)
-
     def at_close(self, module: Module, undo: Callable[[Module], object]) -> None:
         self._undo.append((weakref.ref(module), undo))
 
@@ -212,7 +214,8 @@ class Member:
             return
         session = self.session
         session.end_save()
-        self.closed = True
+        with session.blocks.paused():
+            self.closed = True
         session.aliases.forget(self)
         for reference, undo in self._undo:
             if (module := reference()) is not None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from threading import get_ident
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -31,6 +31,9 @@ class Source(ABC):
     real: torch.Tensor | None = None
     shared: "Shared | None" = None  # Set while it lies in memory of the user's.
     strided: torch.Tensor | None = None  # That memory, if it is in another order than `real`.
+    # Of a weight: its block's lease while there is one, and weakly the last such block.
+    loan: Any = None
+    lender: Any = None
 
     def __init__(
         self, record: "Record", elements: int, dtype: torch.dtype, device: torch.device

@@ -36,6 +36,7 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     changed = {handle._source for handle in targets if handle._source.real is None}
 
     parts: dict[Source, Part] = {}
+    addresses: list[int] = []
     to_lease: dict[Session, dict[Source, Range]] = {}
     for source, handles in views.items():
         if (flat := source.real) is not None:
@@ -46,19 +47,26 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         if count == 0:
             parts[source] = torch.empty(0, dtype=source.dtype, device=source.device), 0
         elif source not in changed and (source.field is Field.weight or type(source) is Cast):
-            to_lease.setdefault(source.record.session, {})[source] = first, count
+            record = source.record
+            if (lent := record.session.blocks.lent(record)) is not None:
+                parts[source] = lent[first : first + count].to(source.dtype), first
+                addresses.append(lent.data_ptr())
+            else:
+                to_lease.setdefault(record.session, {})[source] = first, count
         elif source in changed and _overwrites(op, handles):
             parts[source] = torch.empty(count, dtype=source.dtype, device=source.device), first
         else:
             parts[source] = source.read(first, count, source.device), first
 
     leases: list[Lease] = []
-    addresses: list[int] = []
     try:
         for session, ranges in to_lease.items():
             try:
                 addresses += _lease(session, ranges, leases, parts)
             except CapacityError as refusal:
+                if session.blocks.make_way():
+                    _release(leases)
+                    return run(written, op, args, kwargs)
                 if not tiles.takes_copies(op):
                     _release(leases)
                     return tiles.run(op, args, kwargs, refusal)

@@ -19,14 +19,19 @@ import torch
 from tierflow import _torch
 from tierflow._core import Field, UsageError
 from tierflow._runtime.sources import CPU, Source
+from tierflow._tensor.pointers import values_in_this_call
 
 if TYPE_CHECKING:
     from tierflow._runtime.record import Record
 
 _NO_ADDRESS = (
-    "an offloaded tensor has no fixed address, so code that takes raw pointers or storages cannot "
-    "use it; run that code under tierflow.materialize(module), or pass exclude= to tierflow.offload"
+    "an offloaded tensor has an address only inside its block, or from data_ptr() inside a forward "
+    "call or an autograd function. For other code that takes raw pointers or storages, use "
+    "tierflow.materialize(module); to keep a pointer or a view made in a block, pass exclude= to "
+    "tierflow.offload"
 )
+# Up to this size, a weight that is asked for its address outside any call keeps it for good.
+_SMALL_BYTES = 16 << 10
 OWN_ATTRIBUTES = ("_source", _torch.PARAMETER_MARK)
 
 
@@ -52,6 +57,7 @@ class Handle(torch.Tensor):
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @classmethod
+    @_torch.untraced
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -116,19 +122,33 @@ class Handle(torch.Tensor):
     def is_shared(self) -> bool:
         return False
 
-    def _in_memory(self) -> torch.Tensor:
-        source = self._source
+    @_torch.untraced
+    def _in_memory(self, whole: bool = False) -> torch.Tensor:
+        source, record = self._source, self._source.record
         if source.field is None:
             source.make_writable()
-        if (real := source.in_memory()) is None:
+        if (real := source.in_memory()) is not None:
+            return view_of(self, real)
+        if source.field is not Field.weight:
             self._refuse()
-        return view_of(self, real)
+        if (lent := record.session.blocks.lent(record)) is not None:
+            return view_of(self, lent)
+        reach = (0, source.elements) if whole else extent(self)
+        if (leased := values_in_this_call(record, *reach)) is not None:
+            return view_of(self, *leased)
+        if source.elements * source.dtype.itemsize > _SMALL_BYTES:
+            self._refuse()
+        record.detach_snapshots()
+        record.materialized += 1
+        with torch.inference_mode(False):
+            source.real = source.read(0, source.elements, source.device)
+        return view_of(self, source.real)
 
     def data_ptr(self) -> int:
         return self._in_memory().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._in_memory().untyped_storage()
+        return self._in_memory(whole=True).untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._in_memory().__dlpack__(**options)
@@ -156,6 +176,10 @@ def source_of(handle: Any) -> Source:
 
 def rebind(handle: torch.Tensor, source: Source) -> None:
     """Makes it the same view of another source."""
+    if hasattr(_torch.own_storage(handle), "source"):
+        # Views that a block has made lie in this storage, and must go on meaning the old source.
+        fresh = make_handle(source, handle.shape, handle.stride(), 0, handle.dtype)
+        _torch.stock_data.__set__(handle, fresh)
     vars(handle)["_source"] = source
 
 

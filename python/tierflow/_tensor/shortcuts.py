@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from tierflow import _torch
-from tierflow._core import Field
+from tierflow._core import Field, GradientInfo
+from tierflow._runtime.record import Record
+from tierflow._runtime.session import Session
 from tierflow._runtime.sources import CPU, Cast, Contiguous, FieldSource
 from tierflow._tensor.handle import (
     Handle,
@@ -164,6 +166,26 @@ def _is_gradient(tensor: Any) -> bool:
     return whole_field(tensor) is Field.gradient and tensor._source.real is None
 
 
+def _by_session(gradients: Sequence[Any]) -> dict[Session, list[Record]]:
+    records: dict[Session, list[Record]] = {}
+    for gradient in gradients:
+        record = gradient._source.record
+        records.setdefault(record.session, []).append(record)
+    return records
+
+
+def _infos(gradients: Sequence[Any]) -> list[GradientInfo]:
+    found: dict[Record, GradientInfo] = {}
+    for session, records in _by_session(gradients).items():
+        found.update(zip(records, session.gradient_infos(records), strict=True))
+    return [found[gradient._source.record] for gradient in gradients]
+
+
+def _scale(gradients: Sequence[Any], factor: float) -> None:
+    for session, records in _by_session(gradients).items():
+        session.scale_gradients(records, factor)
+
+
 def _number(value: Any) -> float | None:
     if isinstance(value, Tensor) and value.dim() == 0:
         value = value.item()
@@ -184,32 +206,37 @@ def _add(total: Any, values: Any, *, alpha: Any = 1) -> Any:
 def _multiply(tensor: Any, value: Any) -> Any:
     if not _is_gradient(tensor) or (factor := _number(value)) is None:
         return NotImplemented
-    tensor._source.record.scale_gradient(factor)
+    _scale([tensor], factor)
     return tensor
 
 
 def _divide(tensor: Any, value: Any) -> Any:
     if not _is_gradient(tensor) or not (divisor := _number(value)):
         return NotImplemented
-    tensor._source.record.scale_gradient(1 / divisor)
+    _scale([tensor], 1 / divisor)
     return tensor
 
 
 def _norm(
     tensor: Any, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    """In fp32 unless asked otherwise, so that clipping is as exact for bf16 gradients."""
     if not _is_gradient(tensor) or order not in (2, math.inf) or dim is not None or keepdim:
         return NotImplemented
-    info = tensor._source.record.gradient_info()
-    value = torch.tensor(
-        info.norm if order == 2 else info.max_magnitude, dtype=torch.float64, device=CPU
-    )
-    dtype = dtype or torch.float32
-    return torch.full((), value.to(dtype).item(), dtype=dtype, device=tensor.device)
+    return _norms([tensor], order, dtype)[0]
+
+
+def _norms(gradients: Sequence[Tensor], order: Any, dtype: Any) -> Sequence[Tensor]:
+    """In fp32 unless asked otherwise, so that clipping is as exact for bf16 gradients."""
+    values = [info.norm if order == 2 else info.max_magnitude for info in _infos(gradients)]
+    norms = torch.tensor(values, dtype=torch.float64, device=CPU).to(dtype or torch.float32)
+    # The copy from pageable memory is over when it returns, and does not wait for the stream.
+    return torch.unbind_copy(norms.to(gradients[0].device, non_blocking=True))
 
 
 def _each_norm(tensors: list[Tensor], order: Any = 2, dtype: Any = None) -> Any:
+    alike = all(_is_gradient(one) and one.device == tensors[0].device for one in tensors)
+    if alike and order in (2, math.inf):
+        return list(_norms(tensors, order, dtype))
     return [aten.linalg_vector_norm.default(tensor, order, dtype=dtype) for tensor in tensors]
 
 
@@ -218,28 +245,32 @@ def _each(op: Any) -> Callable[..., Any]:
 
     def apply(tensors: list[Tensor], *operands: Any) -> Any:
         numbers = [_number(operand) for operand in operands]
-        if None in numbers or not any(map(_is_gradient, tensors)):
+        are_gradients = list(map(_is_gradient, tensors))
+        if None in numbers or not any(are_gradients):
             return NotImplemented
-        for tensor in tensors:
-            op(tensor, *numbers)
+        if op is aten.mul_.Scalar and all(are_gradients):
+            _scale(tensors, *numbers)  # type: ignore[arg-type]
+        else:
+            for tensor in tensors:
+                op(tensor, *numbers)
         torch.autograd.graph.increment_version(tensors)
         return None
 
     return apply
 
 
-def _unscale(gradients: list[Any], found_inf: Tensor, inverse_scale: Tensor) -> None:
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """GradScaler's check and division."""
-    op = aten._amp_foreach_non_finite_check_and_unscale_.default
-    factor = inverse_scale.item()
+    whole = [gradient for gradient in gradients if _is_gradient(gradient)]
+    if not all(info.finite for info in _infos(whole)):
+        found_inf.fill_(1)
+    _scale(whole, inverse_scale.item())
     for gradient in gradients:
-        if _is_gradient(gradient):
-            if not gradient._source.record.gradient_info().finite:
-                found_inf.fill_(1)
-            gradient._source.record.scale_gradient(factor)
-        else:
+        if not _is_gradient(gradient):
             values = gradient.clone()
-            op([values], found_inf, inverse_scale)
+            aten._amp_foreach_non_finite_check_and_unscale_.default(
+                [values], found_inf, inverse_scale
+            )
             gradient.copy_(values)
 
 

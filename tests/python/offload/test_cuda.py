@@ -172,7 +172,7 @@ def on_gpu_and_disk(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["from_pretrained", "offload", "init"])
-def test_the_hubs_triton_layers_stay_out(way, on_gpu_and_disk, tmp_path):
+def test_a_model_trains_although_the_hubs_kernels_cannot_be_fetched(way, on_gpu_and_disk, tmp_path):
     """Offline, as the tests are, an attempt to swap them in raises."""
     build("llama").save_pretrained(tmp_path)
     kind = hf.LlamaForCausalLM

@@ -9,17 +9,14 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import tierflow
 from models import assert_same_bits, loss_of, mlp, train, weights
+from tierflow._tensor.handle import Handle, source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:tierflow.*shares its memory")
 aten = torch.ops.aten
 
 
 def is_offloaded(parameter):
-    try:
-        parameter.data_ptr()
-    except tierflow.UsageError:
-        return True
-    return False
+    return type(parameter) is Handle and source_of(parameter).in_memory() is None
 
 
 def steps(model, library, count=2):

@@ -40,7 +40,7 @@ def test_forward_and_backward_give_the_plain_gradients(pool, settings, torch_dev
         for one, other in zip(ours.parameters(), plain.parameters(), strict=True):
             assert type(one.grad) is not torch.Tensor
             torch.testing.assert_close(one.grad.clone(), other.grad)
-    assert not tierflow.stats(ours).notes
+    assert all("blocks are not leased" in note for note in tierflow.stats(ours).notes)
 
 
 def test_a_gradient_stays_real_while_another_thread_may_add_to_it(pool):

@@ -54,7 +54,7 @@ def test_a_name_stays_text(tmp_path):
     model = torch.nn.Sequential()
     model.add_module(name, mlp())
     trained(model, device="cpu", trace=tmp_path / "trace.json")
-    assert f"{name}.0.weight" in {e["name"] for e in lanes_of(tmp_path / "trace.json")["compute"]}
+    assert f"{name}.2.bias" in {e["name"] for e in lanes_of(tmp_path / "trace.json")["compute"]}
 
 
 def test_a_trace_that_cannot_be_written_is_refused(tmp_path):

@@ -1,0 +1,442 @@
+"""Makes the weights of a block real, for its forward and again for its backward.
+
+A parameter keeps one storage for life. A lease points that storage at the window, and between
+leases any use of it raises. In forward, the parameter also stops being a handle, so no op goes
+through Python, and kernels and compilers see an ordinary tensor. It stays the same object, so
+autograd, hooks and tied weights notice nothing.
+
+What autograd saves of a weight lies in that storage. In backward, the block is leased again when a
+gradient reaches its output, or at the latest when a saved view of one of its weights is unpacked,
+and stays leased until the next block is. Where it cannot be, that view becomes a handle.
+
+One thread does this at a time. Once two have been seen at work together, all use handles.
+"""
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tierflow import _torch
+from tierflow._core import CapacityError, Field
+from tierflow._runtime.activations import check_unchanged
+from tierflow._runtime.lent import Lent
+from tierflow._runtime.record import Record
+from tierflow._runtime.session import Session
+from tierflow._tensor.handle import Handle, make_handle, source_of
+from tierflow._tensor.pointers import release_finished
+
+if TYPE_CHECKING:
+    from tierflow._params.blocks import Block
+
+Tensor = torch.Tensor
+
+
+@functools.cache
+def switches() -> _torch.Switches:
+    with torch.inference_mode(False):
+        return _torch.Switches(Handle)
+
+
+class Leased(Handle):
+    """A parameter inside its block. It is a plain tensor, but for keeping an eye on `data`."""
+
+    __torch_dispatch__ = _torch.NO_TORCH_DISPATCH
+    data_ptr, untyped_storage = Tensor.data_ptr, Tensor.untyped_storage  # type: ignore[assignment]
+    __dlpack__ = Tensor.__dlpack__  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Tensor:
+        """Writes to it are counted apart from the parameter's own."""
+        with torch.inference_mode(False):
+            alias: Tensor = _torch.stock_data.__get__(self)
+        source_of(self).record.session.blocks.watch(self, alias)
+        return alias
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        source_of(self).record.session.blocks.assign(self, values)
+
+
+class _Loan:
+    """Parameters that have addresses. Several blocks may use it, as tied weights make them."""
+
+    def __init__(self, parameters: Sequence[Any], block: "Block") -> None:
+        self.users = 1
+        self.parameters = parameters
+        self._block = block
+        self.open()
+
+    def open(self) -> None:
+        block, sources = self._block, [one._source for one in self.parameters]
+        ranges = [(source.record, 0, source.elements) for source in sources]
+        self.lent = Lent(block.session, ranges, block.is_trusted)
+        self._storages = storages = list(map(_torch.own_storage, self.parameters))
+        self._sources = sources
+        lender = weakref.ref(block)
+        for source, storage in zip(sources, storages, strict=True):
+            storage.source, source.lender, source.loan = source, lender, self
+        self.point()
+
+    def point(self) -> None:
+        point = switches().point
+        for source, storage, flat in zip(
+            self._sources, self._storages, self.lent.values, strict=True
+        ):
+            source.record.lent = flat
+            point(storage, flat.data_ptr())
+
+    def close(self) -> None:
+        empty = switches().empty
+        for source, storage in zip(self._sources, self._storages, strict=True):
+            empty(storage)
+            source.loan = source.record.lent = None
+        if self._sources:
+            self._sources, self._storages = [], []
+            self.lent.close()
+
+
+class Visit:
+    """One forward call of a block."""
+
+    __slots__ = ("block", "has_hooks", "loans", "real")
+
+    def __init__(self, block: "Block", loans: list[_Loan]) -> None:
+        self.block, self.loans = block, loans
+        self.real: list[Any] = []
+        self.has_hooks = False
+
+
+class _EndOfPass:
+    """Autograd calls it after a backward pass, and drops it after one that has failed."""
+
+    def __init__(self, leases: "Loans") -> None:
+        self._leases, self._pass = leases, _torch.current_pass()
+
+    def __call__(self) -> None:
+        self._leases.end_pass(self._pass)
+
+    __del__ = __call__
+
+
+class Loans:
+    """A session's leased blocks."""
+
+    def __init__(self, session: Session) -> None:
+        # Whoever orders micro-batches replaces these.
+        self.before_forward: Callable[[Block], None] = lambda _: None
+        self.before_backward: Callable[[Block], None] = lambda _: None
+        self.plan_number = 0  # Changes whenever the window may have.
+        self.compiler: object = None  # `torch.compile`'s, as last seen outside a checkpoint.
+        self._notes = session.notes
+        self._loans: list[_Loan] = []
+        # By id, each real parameter with the tensors that count writes to it, and their counts.
+        self._real: dict[int, list[tuple[Any, int]]] = {}
+        self._held: dict[Block, list[_Loan]] = {}  # For backward.
+        self._real_in_backward: list[Any] = []
+        self._open: list[Block] = []  # Those in their forward call.
+        self._node: object = None  # The last one that unpacked a weight.
+        self._pass = -1
+        self._thread: int | None = None
+        self._is_shared = False
+        self._is_paused = False
+        self._lock = threading.RLock()
+
+    # Threads
+
+    def is_mine(self) -> bool:
+        """Whether this thread may use blocks. It takes them over if they are free."""
+        with self._lock:
+            if self._is_shared or self._thread == threading.get_ident():
+                return not self._is_shared
+            # In this order, since a thread makes its loans while it is at work.
+            if self._thread is None or not (_is_at_work(self._thread) or self._loans):
+                self._thread = threading.get_ident()
+                return True
+            self._is_shared = True
+            self._make_handles([watched[0][0] for watched in self._real.values()])
+        self._notes["threads"] = "several threads use the model at once, so blocks are not leased"
+        return False
+
+    def lent(self, record: Record) -> Tensor | None:
+        """The flat weight, if this thread has it leased."""
+        return record.lent if self.is_mine() else None
+
+    def hand_over(self) -> None:
+        """The calling thread will do nothing until another has handed over in turn."""
+        self._let_go()
+        self._thread = None
+
+    # Forward
+
+    def enter(self, block: "Block", compiling: bool) -> Visit | None:
+        self.before_forward(block)
+        if not self.is_mine():
+            return None
+        for outer in self._open:
+            outer.calls_others = True
+        in_backward = _torch.current_pass() != -1
+        if in_backward and block not in self._held:
+            self._make_room_to_hold()
+        has_graph = torch.is_grad_enabled()
+        parameters = block.wanted(self.plan_number, whole=has_graph or in_backward or compiling)
+        # A lookup is one op anyway, and handles spare a tied weight a third copy of its gradient.
+        if not compiling and block.is_trusted and block.uses_a_table():
+            parameters = ()
+        if not (loans := self._borrow(block, parameters)):
+            return None
+        visit = Visit(block, loans)
+        self._open.append(block)
+        try:
+            if not has_graph or self._hook_saved_tensors(visit):
+                # Autocast's copy of a real weight would live until backward. A handle's is lazy.
+                if not compiling and torch.is_autocast_enabled(block.session.device.type):
+                    parameters = [one for one in parameters if one.dtype != torch.float32]
+                block.made_real = list(map(weakref.ref, parameters))
+                visit.real = self._make_real(parameters)
+        except BaseException:
+            self.leave(visit, None)
+            raise
+        return visit
+
+    def leave(self, visit: Visit, output: Any) -> None:
+        block = visit.block
+        try:
+            self._open.remove(block)
+            if visit.has_hooks:
+                _torch.pop_saved_hooks()
+            with self._lock:
+                self._make_handles(visit.real)
+            self._follow(block, output)
+            if block.is_new():
+                self._follow(None, block.attributes())
+            if _torch.current_pass() != -1:
+                self._hold(block)  # This was a recomputation.
+        finally:
+            self._give_back(visit.loans)
+
+    def watch(self, parameter: Tensor, alias: Tensor) -> None:
+        if (watched := self._real.get(id(parameter))) is not None:
+            watched.append((alias, _torch.version(alias)))
+
+    def assign(self, parameter: Any, values: Tensor) -> None:
+        """`parameter.data = values`, inside its block."""
+        self._follow(None, values)
+        with self._lock:
+            self._make_handles([parameter])
+        parameter.data = values
+
+    def _make_real(self, parameters: Sequence[Any]) -> list[Any]:
+        make_plain, version = switches().make_plain, _torch.version
+        with self._lock:
+            if self._is_shared:
+                return []
+            real = [one for one in parameters if type(one) is Handle and one._source.loan]
+            for one in real:
+                make_plain(one)
+                one.__class__ = Leased
+                self._real[id(one)] = [(one, version(one))]
+        return real
+
+    def _make_handles(self, parameters: Sequence[Any]) -> None:
+        make_subclass = switches().make_subclass
+        for one in parameters:
+            if (watched := self._real.pop(id(one), None)) is None:
+                continue
+            one.__class__ = Handle
+            make_subclass(one)
+            for tensor, version in watched:
+                if _torch.version(tensor) != version:
+                    one._source.loan.lent.note_write(one._source.record)
+
+    def _follow(self, block: "Block | None", value: Any, depth: int = 4) -> None:
+        """Views of weights that leave become handles. `block` is to be leased in backward."""
+        if type(value) is Tensor:
+            if (source := _weight_under(value)) is not None:
+                value.__class__ = Handle
+                vars(value)["_source"] = source
+                switches().make_subclass(value)
+            if block is not None and value.grad_fn is not None:
+                value.grad_fn.register_prehook(block.on_gradient)
+        elif depth and isinstance(value, tuple | list | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                self._follow(block, item, depth - 1)
+
+    # Backward
+
+    def reach(self, block: "Block") -> None:
+        """A gradient has reached the block's output."""
+        if block in self._held:
+            return
+        self.before_backward(block)
+        if not block.is_trusted:
+            self._hold(block)
+        # For a checkpoint inside it. What that recomputes is unpacked without notice, so nothing
+        # may take the block's lease away before its backward is over.
+        if block in self._held and not (block.calls_others or torch.is_grad_enabled()):
+            self._real_in_backward += self._make_real([one() for one in block.made_real])
+
+    def gradient_arrives(self) -> None:
+        """Hooks that step a parameter then find it a handle again."""
+        if self._real_in_backward:
+            with self._lock:
+                real, self._real_in_backward = self._real_in_backward, []
+                self._make_handles(real)
+
+    def end_pass(self, number: int) -> None:
+        if self._pass == number:
+            self._let_go()
+
+    def _hook_saved_tensors(self, visit: Visit) -> bool:
+        if not _torch.saved_hooks_are_allowed():
+            return False
+        pack, unpack = _torch.saved_hooks() or (pack_in_place, unpack_in_place)
+        if getattr(unpack, "func", None) != self._unpack:
+            _torch.push_saved_hooks(pack, functools.partial(self._unpack, unpack))
+            visit.has_hooks = True
+        return True
+
+    @_torch.untraced
+    def _unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+        tensor = unpack(packed)
+        if type(tensor) is not Tensor or (source := _weight_under(tensor)) is None:
+            return tensor
+        # A graph that is built in backward would use the view at a time that nothing announces.
+        if _torch.current_pass() != -1 and not torch.is_grad_enabled() and self.is_mine():
+            if not self._holds(source) and (block := source.lender()) is not None:
+                self._hold(block)
+            self._node = _torch.current_node()
+            if self._holds(source) and switches().is_pointed(_torch.own_storage(tensor)):
+                return tensor
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return make_handle(source, *geometry, tensor.dtype)
+
+    def _holds(self, source: Any) -> bool:
+        return any(source.loan in loans for loans in self._held.values())
+
+    def _hold(self, block: "Block") -> None:
+        if block in self._held:
+            return
+        if not self.is_mine():
+            if self._thread == threading.get_ident():
+                self._make_room_to_hold()
+            return
+        self._make_room_to_hold()
+        self._held[block] = self._borrow(block, block.wanted_in_backward(self.plan_number))
+        if self._pass != _torch.current_pass():
+            self._pass = _torch.current_pass()
+            _torch.at_end_of_pass(_EndOfPass(self))
+
+    def _make_room_to_hold(self) -> None:
+        """What the running node has unpacked must stay."""
+        if self._held and (self._node is None or self._node is not _torch.current_node()):
+            self.gradient_arrives()
+            held, self._held, self._node = self._held, {}, None
+            for loans in held.values():
+                self._give_back(loans)
+
+    def _let_go(self) -> None:
+        self._node, self._pass = None, -1
+        self._make_room_to_hold()
+
+    # Loans
+
+    def _borrow(self, block: "Block", parameters: Sequence[Any]) -> list[_Loan]:
+        loans: dict[_Loan, None] = {}
+        missing = []
+        for one in parameters:
+            if (source := _lendable(one)) is None:
+                continue
+            if source.loan is None:
+                missing.append(one)
+            else:
+                loans[source.loan] = None
+        new = []
+        if missing:
+            with suppress(CapacityError):
+                new.append(_Loan(missing, block))
+        self._loans += new
+        for loan in loans:
+            loan.users += 1
+        return [*loans, *new]
+
+    def _give_back(self, loans: list[_Loan]) -> None:
+        for loan in loans:
+            loan.users -= 1
+            if loan.users == 0:
+                self._loans.remove(loan)
+                loan.close()
+
+    def make_way(self) -> bool:
+        """Frees the window for an op that needs all of it. False if that changes nothing."""
+        release_finished()
+        if self._thread != threading.get_ident():
+            return False
+        moved = [loan for loan in self._loans if loan.lent.leave_the_window()]
+        for loan in moved:
+            loan.point()
+        return bool(moved)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For whatever changes or moves weights. Their blocks then go on with handles that have
+        addresses, and views of them stay right."""
+        release_finished()
+        self.plan_number += 1
+        if self._is_paused or not self._loans or self._thread != threading.get_ident():
+            yield
+            return
+        with self._lock:
+            self._make_handles([watched[0][0] for watched in self._real.values()])
+        try:
+            self._is_paused = True
+            for loan in self._loans[:]:
+                loan.close()
+            yield
+        finally:
+            self._is_paused = False
+            for loan in self._loans[:]:
+                loan.parameters = [one for one in loan.parameters if _lendable(one) is not None]
+                if loan.parameters:
+                    with suppress(CapacityError):
+                        loan.open()
+
+
+def _lendable(parameter: Any) -> Any:
+    """Its source, unless it has been materialized, unwrapped or closed since it was found."""
+    source = vars(parameter).get("_source")
+    if source is None or source.real is not None or source.field is not Field.weight:
+        return None
+    return None if source.record.member.closed else source
+
+
+def _weight_under(tensor: Tensor) -> Any:
+    """The source in whose storage a plain tensor lies."""
+    if not _torch.has_storage(tensor):
+        return None
+    return getattr(_torch.own_storage(tensor), "source", None)
+
+
+def _is_at_work(thread: int) -> bool:
+    """Whether it is inside a module's call, or in this file."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        if frame.f_code is _torch.MODULE_CALL or frame.f_globals is globals():
+            return True
+        frame = frame.f_back
+    return False
+
+
+@_torch.untraced
+def pack_in_place(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), _torch.version(tensor)
+
+
+def unpack_in_place(packed: tuple[Tensor, int]) -> Tensor:
+    check_unchanged(*packed)
+    return packed[0]
