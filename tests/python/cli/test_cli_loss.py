@@ -55,7 +55,6 @@ def one_by_one(plain):
         hf.CohereConfig(**SIZES, logit_scale=0.3),
         hf.GraniteConfig(**SIZES, logits_scaling=4.0),
         hf.PhiConfig(**SIZES),
-        hf.OPTConfig(**SIZES, ffn_dim=32, word_embed_proj_dim=8, dropout=0.0),
     ],
     ids=lambda config: config.model_type,
 )

@@ -1,5 +1,6 @@
 """`tierflow train` on several ranks."""
 
+import json
 import os
 import shlex
 import shutil
@@ -41,8 +42,8 @@ def two_hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
-def assert_like_one_process(folder):
-    assert main(shlex.split(f"{JOB} --batch-size 2 --output {folder}/alone")) == 0
+def assert_like_one_process(folder, job=JOB):
+    assert main(shlex.split(f"{job} --batch-size 2 --output {folder}/alone")) == 0
     ours, expected = (models.tensors_in(folder / name) for name in ("run", "alone"))
     torch.testing.assert_close(ours, expected, rtol=0, atol=2e-5)
 
@@ -72,7 +73,7 @@ def test_torchrun_on_two_hosts_follows_one_process(two_hosts, tmp_path):
     assert_like_one_process(tmp_path)
 
 
-def stop_and_resume(rank, folder):
+def stop_and_resume(rank, job):
     update, calls = loop.Run._update, []
 
     def signal_one_rank(*args):
@@ -82,11 +83,15 @@ def stop_and_resume(rank, folder):
         return update(*args)
 
     loop.Run._update = signal_one_rank
-    job = f"{JOB} --output {folder}/run --resume"
-    return [main(shlex.split(f"{job} --stage {stage}")) for stage in (1, 2)]
+    return [main(shlex.split(f"{job} --resume --stage {stage}")) for stage in (1, 2)]
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path):
-    assert run_ranks(2, stop_and_resume, tmp_path) == [[128 + signal.SIGTERM, 0]] * 2
+    """Their answers differ in length, and the data ends with no batch for one of them."""
+    rows = (json.dumps({"prompt": "p", "completion": "ab"[n % 2] * n}) for n in range(1, 14))
+    (tmp_path / "d.jsonl").write_text("\n".join(rows))
+    job = JOB.replace("--steps 4", f"--data {tmp_path}/d.jsonl --no-packing --epochs 1")
+    statuses = run_ranks(2, stop_and_resume, f"{job} --output {tmp_path}/run")
+    assert statuses == [[128 + signal.SIGTERM, 0]] * 2
     assert (tmp_path / "run/checkpoint-2").is_dir()
-    assert_like_one_process(tmp_path)
+    assert_like_one_process(tmp_path, job)

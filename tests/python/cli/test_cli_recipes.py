@@ -1,4 +1,4 @@
-"""Runs each command of docs/recipes.md, with a tiny model in the folder that its name stands for."""
+"""Runs each command of docs/recipes.md, with a tiny model in a folder of its model's name."""
 
 import json
 import re
