@@ -47,7 +47,7 @@ cudaError_t accumulate(const cpu_adam::Accumulation& arguments, cpu_adam::Summar
   if (const cudaError_t status = fake_cuda::launch(stream); status != cudaSuccess) return status;
   cpu_adam::Accumulation host = arguments;
   std::span<cpu_adam::Summary> total(summary, 1);
-  if (!reach(host.total, host.incoming, total)) return cudaErrorIllegalAddress;
+  if (!reach(host.total, host.incoming, host.remainder, total)) return cudaErrorIllegalAddress;
   total.front().merge(cpu_adam::accumulate(fastest(), host));
   return cudaSuccess;
 }
