@@ -146,6 +146,14 @@ class Tierflow(Fused):
         super().close()
 
 
+class Turns(Tierflow):
+    """The same, with `tierflow.accumulate` in the place of the plain loop."""
+
+    def passes(self) -> torch.Tensor:
+        batches = [self.ids] * self.case.micro_batches
+        return self.library.accumulate(self.model, batches, lambda _: self.loss())[-1]
+
+
 class DeepSpeed(Compute):
     def set_up(self) -> None:
         os.environ["DS_ACCELERATOR"] = self.device.type
@@ -156,6 +164,7 @@ class DeepSpeed(Compute):
             part |= {"nvme_path": os.getcwd(), "pin_memory": self.device.type == "cuda"}
         config = {
             "train_micro_batch_size_per_gpu": self.case.sequences,
+            "gradient_accumulation_steps": self.case.micro_batches,
             "bf16": {"enabled": True},
             "gradient_clipping": CLIP_NORM,
             "optimizer": {"type": "AdamW", "params": self.case.adamw},
@@ -170,6 +179,8 @@ class DeepSpeed(Compute):
 
     def backward(self, loss: torch.Tensor) -> None:
         self.model.backward(loss)
+        if not self.model.is_gradient_accumulation_boundary():
+            self.model.step()  # It only counts the micro-batch.
 
     def update(self) -> None:
         self.model.step()

@@ -15,7 +15,7 @@ from harness.fio import Fio
 from race import report
 from race.sides import SIDES
 
-CASES = ("ram", "disk", "disk-bound", "ranks")
+CASES = ("ram", "disk", "disk-bound", "accumulate", "ranks")
 
 
 def lap(name: str, args: argparse.Namespace) -> dict[str, Any]:

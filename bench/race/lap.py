@@ -22,13 +22,14 @@ def run(
     rank: int, name: str, steps: int, tokens: int, parameters: float | None, trace: str | None
 ) -> dict[str, Any]:
     side = SIDES[name]
+    tokens //= side.case.micro_batches
     case = side.case if side.case.update_alone else replace(side.case, tokens=tokens)
     if parameters:
         case = replace(case, shape=Shape.of(parameters))
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if case.trainer == "Tierflow":
+    if side.is_ours:
         case.settings.update(trace=trace, nvme=os.getcwd() if side.on_disk else None)
         if device.type == "cuda":
             # Or the whole model would stay on the GPU, while the others offload theirs.
@@ -44,7 +45,7 @@ def run(
         "losses": losses,
         "stats": trainer.stats(),
     }
-    if case.trainer == "Tierflow":
+    if side.is_ours:
         bits = hashlib.sha256()
         for weight in trainer.model.parameters():
             bits.update(weight.detach().cpu().view(torch.int16).numpy().tobytes())

@@ -106,6 +106,20 @@ def targets(results: Results) -> str:
     )
     ratio("Its speed with bf16 moments", "≥", 1.5, fp32, "bf16 moments")
     ratio("Its speed with int8 moments", "≥", 2, fp32, "int8 moments")
+    alone, turns, plain, rival = (
+        f"8 micro-batches, {name}"
+        for name in ("compute alone", "accumulate", "plain loop", "DeepSpeed")
+    )
+    ratio("8 micro-batches: time against compute alone", "≤", 1.35, turns, alone)
+    ratio("8 micro-batches: speed against DeepSpeed on NVMe", "≥", 2, rival, turns)
+    check("8 micro-batches: disk bytes a parameter", "≤", 36, lambda: found[turns].disk_bytes)
+    check("8 micro-batches: RSS, GiB", "≤", 1.5, lambda: found[turns].rss_gib)
+    check(
+        "Different final weights with and without `accumulate`",
+        "≤",
+        1,
+        lambda: len(found[turns].bits | found[plain].bits),
+    )
     for stage in (2, 3):
         ours, theirs = (f"{name}, 2 ranks, stage {stage}" for name in ("tierflow", "DeepSpeed"))
         ratio(f"2 ranks, stage {stage}: time against DeepSpeed", "≤", 1, ours, theirs)

@@ -6,6 +6,7 @@ from typing import Any
 from harness.case import MIB, Case, Shape
 
 LLAMA_478M = Shape(1536, 4096, 16, 12, 12, 8192)
+LLAMA_252M = Shape(1536, 4096, 8, 12, 12, 8192)
 LLAMA_200M = Shape(1024, 2816, 14, 8, 8, 9728)
 
 
@@ -17,7 +18,11 @@ class Side:
 
     @property
     def on_disk(self) -> bool:
-        return self.group.startswith("disk")
+        return self.group.startswith("disk") or self.group == "accumulate"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.case.trainer in ("Tierflow", "Turns")
 
 
 def _side(group: str, trainer: str, settings: dict[str, Any] | None = None) -> Side:
@@ -33,6 +38,10 @@ def _state_on_disk(moment_dtype: str, state_bytes: int) -> Side:
 
 def _two_ranks(trainer: str, settings: dict[str, Any]) -> Side:
     return Side("ranks", Case(LLAMA_200M, trainer, settings), ranks=2)
+
+
+def _accumulating(trainer: str, settings: dict[str, Any] | None = None) -> Side:
+    return Side("accumulate", Case(LLAMA_252M, trainer, settings or {}, micro_batches=8))
 
 
 _IN_RAM = {"device": "cpu"}
@@ -68,6 +77,10 @@ SIDES = {
     "DeepSpeed on NVMe": _side("disk", "DeepSpeed", _NVME),
     "DeepSpeed on NVMe, pipelined": _side("disk", "DeepSpeed", _PIPELINED),
     "tierflow in 256 MiB": _side("disk", "Tierflow", {"host_memory": "256MiB"}),
+    "8 micro-batches, compute alone": _accumulating("Compute"),
+    "8 micro-batches, accumulate": _accumulating("Turns", {"host_memory": "256MiB"}),
+    "8 micro-batches, plain loop": _accumulating("Tierflow", {"host_memory": "256MiB"}),
+    "8 micro-batches, DeepSpeed": _accumulating("DeepSpeed", _NVME),
     "fp32 moments": _state_on_disk("fp32", 10),
     "bf16 moments": _state_on_disk("bf16", 6),
     "int8 moments": _state_on_disk("int8", 4),

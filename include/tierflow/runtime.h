@@ -63,12 +63,12 @@ struct MicroBatches {
   /// What one keeps on the device while it waits: activations that may be stashed, and all else.
   std::vector<std::uint64_t> saved_bytes;
   std::uint64_t live_bytes = 0;
-  std::uint64_t shared_bytes = 0;  ///< What the caller needs once, if any go together.
 };
 
 struct TurnPlan {
-  std::size_t together = 1;  ///< How many may take turns at a time. 1 is the plain order.
-  bool stashes = false;      ///< Whether one should `stash` its activations before it waits.
+  std::size_t together = 1;   ///< How many may take turns at a time. 1 is the plain order.
+  bool stashes = false;       ///< Whether one should `stash` its activations before it waits.
+  bool holds_blocks = false;  ///< Whether the weights and gradients of any turn have room.
 };
 
 struct GradientInfo {

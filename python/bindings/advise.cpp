@@ -45,6 +45,8 @@ nb::dict step_dict(const advise::StepForecast& step) {
   dict["held_bytes"] = by_name(step.held_bytes);
   dict["total_bytes"] = by_name(step.total_bytes);
   dict["moved_bytes"] = by_name(step.moved_bytes);
+  dict["moved_activation_bytes"] = by_name(step.moved_activation_bytes);
+  dict["micro_batches_together"] = step.micro_batches_together;
   dict["seconds"] = step.time.seconds;
   dict["least_seconds"] = step.least_seconds;
   dict["most_seconds"] = step.most_seconds;
@@ -95,10 +97,11 @@ void bind_advise(nb::module_& module) {
       .def_rw("moments", &Model::moments);
   nb::class_<Scenario>(module, "Scenario")
       .def(nb::init<Config, std::optional<std::uint64_t>, int, int, int, std::uint64_t,
-                    std::uint64_t, std::uint64_t, bool>(),
+                    std::uint64_t, std::uint64_t, bool, bool, std::uint64_t, std::uint64_t>(),
            nb::arg("config"), nb::arg("disk_bytes").none(), nb::arg("ranks"),
            nb::arg("ranks_per_host"), nb::arg("stage"), nb::arg("batch_tokens"),
-           nb::arg("sequence_tokens"), nb::arg("batches"), nb::arg("recompute"));
+           nb::arg("sequence_tokens"), nb::arg("batches"), nb::arg("recompute"),
+           nb::arg("takes_turns") = false, nb::arg("saved_bytes") = 0, nb::arg("live_bytes") = 0);
   module.attr("MOST_PLANNED_PARAMETERS") = kMostParameters;
   module.def("forecast", &forecast_dict, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("available_ram_bytes", [] { return read_system_memory().available_bytes; });

@@ -217,16 +217,15 @@ void bind_fields(nb::class_<Closable>& type) {
 }
 
 void bind_turns(nb::class_<Closable>& type) {
-  type.def("plan_turns",
-           [](const Closable& self, std::size_t count, std::vector<Ids> turns,
-              std::vector<std::uint64_t> saved_bytes, std::uint64_t live_bytes,
-              std::uint64_t shared_bytes) {
-             const MicroBatches batches{count, std::move(turns), std::move(saved_bytes), live_bytes,
-                                        shared_bytes};
-             const TurnPlan plan =
-                 self.call([&](Runtime& runtime) { return runtime.plan_turns(batches); });
-             return std::pair(plan.together, plan.stashes);
-           })
+  type.def(
+          "plan_turns",
+          [](const Closable& self, std::size_t count, std::vector<Ids> turns,
+             std::vector<std::uint64_t> saved_bytes, std::uint64_t live_bytes) {
+            const MicroBatches batches{count, std::move(turns), std::move(saved_bytes), live_bytes};
+            const TurnPlan plan =
+                self.call([&](Runtime& runtime) { return runtime.plan_turns(batches); });
+            return std::tuple(plan.together, plan.stashes, plan.holds_blocks);
+          })
       .def("begin_turn", at_once(&Runtime::begin_turn));
 }
 

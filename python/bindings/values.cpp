@@ -86,6 +86,7 @@ void bind_values(nb::module_& module) {
   nb::class_<Review>(module, "Review")
       .def_ro("rebalance", &Review::rebalance)
       .def_ro("often", &Review::often);
+  module.attr("MOST_TOGETHER") = kMostTogether;
   module.attr("PLAIN_TERMS") = kPlainTerms;
   module.attr("GRADIENT_ONLY") = Reservation::kGradientOnly;
   bind_config(module);

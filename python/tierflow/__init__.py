@@ -20,6 +20,7 @@ from tierflow._core import (
 )
 from tierflow._integrations import table as _table  # noqa: F401  Importing it declares its rows.
 from tierflow._integrations.pretrained import from_pretrained
+from tierflow._offload.accumulate import accumulate
 from tierflow._offload.building import init
 from tierflow._offload.model import close, offload, stats, synchronize, unwrap
 from tierflow._optim.optimizers import SGD, Adam, AdamW
@@ -43,6 +44,7 @@ __all__ = [
     "Saving",
     "Stats",
     "UsageError",
+    "accumulate",
     "close",
     "export",
     "from_pretrained",

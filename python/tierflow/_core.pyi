@@ -11,6 +11,7 @@ from tierflow._runtime.transport import Transport
 _Buffer = tuple[int, int]
 
 GRADIENT_ONLY: int
+MOST_TOGETHER: int
 PLAIN_TERMS: int
 
 class Error(RuntimeError): ...
@@ -221,9 +222,8 @@ class Runtime:
         turns: Sequence[Sequence[int]],
         saved_bytes: Sequence[int],
         live_bytes: int,
-        shared_bytes: int,
         /,
-    ) -> tuple[int, bool]: ...
+    ) -> tuple[int, bool, bool]: ...
     def begin_turn(self, index: int, more_follow: bool, /) -> None: ...
     def gradient_infos(self, records: Sequence[int], /) -> list[GradientInfo]: ...
     def scale_gradients(self, records: Sequence[int], factor: float, /) -> None: ...
@@ -276,6 +276,9 @@ class Scenario:
         sequence_tokens: int,
         batches: int,
         recompute: bool,
+        takes_turns: bool = False,
+        saved_bytes: int = 0,
+        live_bytes: int = 0,
     ) -> None: ...
 
 MOST_PLANNED_PARAMETERS: int

@@ -5,13 +5,15 @@ not here: they are what `__torch_dispatch__` is called with, and stand in the ta
 """
 
 import ctypes
+import operator
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from torch.utils import _foreach_utils, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 Tensor = torch.Tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -145,6 +147,9 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+version_and_requires_grad = operator.attrgetter("_version", "requires_grad")
+
+
 # Operators
 
 
@@ -194,12 +199,47 @@ def saved_hooks() -> tuple[Any, Any] | None:
     return hooks
 
 
+# Modes, such as `with torch.device(...)`, are each thread's own, and nothing public lists them.
+
+
+def modes() -> tuple[list[Any], list[Any]]:
+    functions = torch.overrides._get_current_function_mode_stack()
+    return functions, _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def within_modes(stacks: tuple[list[Any], list[Any]]) -> ExitStack:
+    """Entering them would run their own set-up again."""
+    leave = ExitStack()
+    for owner, stack in zip((torch.overrides, _python_dispatch), stacks, strict=True):
+        for mode in stack:
+            owner._push_mode(mode)
+            key = getattr(mode, "_mode_key", None)
+            leave.callback(owner._pop_mode, *[key] * (key is not None))
+    return leave
+
+
 # Modules, optimizers and process groups
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """`named_parameters` skips a parameter's second name, and is slow for one module."""
     return module._parameters
+
+
+MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
+
+
+def module_hooks(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """The forward hooks, and then the backward ones. They can be registered, but not listed."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return *forward, module._backward_pre_hooks, module._backward_hooks
+
+
+def global_module_hooks() -> list[Any]:
+    """Nor can those that all modules have."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    tables = (getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+    return [hook for table in tables for hook in table.values()]
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
@@ -352,7 +392,7 @@ def _word_with(address: int, count: int, value: int) -> int:
 # Around a module's call. Hooks would run inside what `torch.compile` traces, and not on Ctrl-C.
 # `Module.compile` keeps its function in this attribute, which `__call__` prefers and copies drop.
 
-_AROUND = "_compiled_call_impl"
+AROUND = "_compiled_call_impl"
 _NO_HOOK = -1
 COMPILER = "torch._dynamo.eval_frame"  # It has the class in which `torch.compile` wraps a module.
 plain_call: Callable[..., Any] = torch.nn.Module._call_impl
@@ -361,14 +401,14 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 @untraced
 def call_of(module: torch.nn.Module) -> Any:
-    return vars(module).get(_AROUND)
+    return vars(module).get(AROUND)
 
 
 @untraced
 def set_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
     """`torch.compile` goes straight to `forward` unless it sees a sign of hooks, so it gets one."""
     attributes = vars(module)
-    attributes[_AROUND] = call
+    attributes[AROUND] = call
     if call is None:
         attributes.get("_forward_hooks_with_kwargs", {}).pop(_NO_HOOK, None)
     else:

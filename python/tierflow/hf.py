@@ -18,6 +18,7 @@ from tierflow._checkpoint.save import Keeps, may_have_changed, save_chosen
 from tierflow._checkpoint.stored import bare_optimizer
 from tierflow._config.settings import Config
 from tierflow._core import CheckpointError, ConfigError, UsageError
+from tierflow._integrations.trainer_turns import keep_plain_order, run_step
 from tierflow._offload.members import members_of
 from tierflow._offload.model import offload
 from tierflow._optim.optimizers import Offloaded, take_over
@@ -43,6 +44,8 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, *args: Any, offload: Config | None = None, **kwargs: Any) -> None:
         self._offload_config = offload
+        self._step_batches: list[Any] = []
+        self._step_losses: list[torch.Tensor] = []  # Of micro-batches that have run already.
         if isinstance(args[0] if args else kwargs.get("model"), str):
             for value in (*args, *kwargs.values()):
                 _load_into_ram(value)
@@ -68,6 +71,33 @@ class Trainer(transformers.Trainer):
             return stock(accelerator, model, device_placement, evaluation_mode)
 
         vars(accelerator)["prepare_model"] = prepare_model
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        samples = super().get_batch_samples(*args, **kwargs)
+        self._step_batches, self._step_losses = list(samples[0]), []
+        return samples
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The first call of a step runs all its micro-batches, and the others get their losses."""
+        stock = super().training_step
+        batches, self._step_batches = self._step_batches, []
+        if len(batches) > 1 and inputs is batches[0] and self._may_run_ahead():
+            losses = run_step(self, batches, lambda batch: stock(model, batch, *args, **kwargs))
+            self._step_losses = losses[::-1]
+        if self._step_losses:
+            return self._step_losses.pop()
+        return stock(model, inputs, *args, **kwargs)
+
+    def _may_run_ahead(self) -> bool:
+        """Not if code between two micro-batches could tell."""
+        if getattr(self.training_step, "__func__", None) is not Trainer.training_step:
+            return keep_plain_order(self, "training_step is overridden")
+        for callback in self.callback_handler.callbacks:
+            if type(callback).on_substep_end is not transformers.TrainerCallback.on_substep_end:
+                return keep_plain_order(self, f"{type(callback).__name__} has on_substep_end")
+        if getattr(self.args, "activation_offloading", False):
+            return keep_plain_order(self, "activation_offloading is on")
+        return True
 
     def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         # The last model would hold a budget of its own.

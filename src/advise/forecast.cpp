@@ -1,6 +1,7 @@
 #include "advise/forecast.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/text.h"
 #include "tierflow/error.h"
@@ -56,12 +57,40 @@ Rates scaled(Rates rates, double known, double assumed) {
   return rates;
 }
 
+/// The plan follows the number of batches, but only up to the most that go together.
+std::optional<std::uint64_t> hiding_batches(const Model& model, const Scenario& scenario,
+                                            const Budgets& budgets, const RankPlan& rank,
+                                            const Rates& rates) {
+  std::map<std::uint64_t, StepClock> clocks;
+  return least_count(kMostBatches, [&](std::uint64_t batches) {
+    Scenario other = scenario;
+    other.batches = std::min<std::uint64_t>(batches, kMostTogether);
+    if (!scenario.takes_turns && batches > 1)
+      other.batches = batches > kPlainTerms ? kMostTogether : 2;
+    if (!clocks.contains(other.batches)) {
+      RankPlan plan = rank;
+      try {
+        plan = plan_rank(model, other, budgets);
+      } catch (const CapacityError&) {
+        // A run would keep the plan that it has.
+      }
+      clocks.emplace(other.batches,
+                     StepClock(model, other, plan, count_traffic(model, other, plan), rates));
+    }
+    return clocks.at(other.batches).time(scenario.batch_tokens, batches).hides_offload();
+  });
+}
+
 StepForecast forecast_step(const Model& model, const Scenario& scenario, const Budgets& budgets,
                            const RankPlan& rank, const Rates& rates) {
   const Traffic traffic = count_traffic(model, scenario, rank);
   const StepClock clock(model, scenario, rank, traffic, rates);
   StepForecast step{rank.held_bytes(), rank.plan.bytes, traffic.step(scenario.batches),
                     clock.time(scenario.batch_tokens, scenario.batches)};
+  step.micro_batches_together = traffic.together;
+  for (const Route route : kRoutes) {
+    step.moved_activation_bytes[route] = scenario.batches * traffic.activation_bytes[route];
+  }
   const auto seconds_at = [&](const Rates& others) {
     return StepClock(model, scenario, rank, traffic, others)
         .time(scenario.batch_tokens, scenario.batches)
@@ -78,21 +107,7 @@ StepForecast forecast_step(const Model& model, const Scenario& scenario, const B
   step.hiding_batch_tokens = least_count(kMostBatchTokens, [&](std::uint64_t tokens) {
     return clock.time(tokens, scenario.batches).hides_offload();
   });
-  // One batch has another plan than several, whose gradients may be summed on the device.
-  Scenario other = scenario;
-  other.batches = scenario.batches == 1 ? 2 : 1;
-  std::optional<RankPlan> other_rank;
-  try {
-    if (scenario.discrete() && scenario.ranks == 1) other_rank = plan_rank(model, other, budgets);
-  } catch (const CapacityError&) {
-    // A run would keep the plan that it has.
-  }
-  const Traffic other_traffic = other_rank ? count_traffic(model, other, *other_rank) : traffic;
-  const StepClock other_clock(model, other, other_rank ? *other_rank : rank, other_traffic, rates);
-  step.hiding_batches = least_count(kMostBatches, [&](std::uint64_t batches) {
-    const bool is_alike = (batches == 1) == (scenario.batches == 1);
-    return (is_alike ? clock : other_clock).time(scenario.batch_tokens, batches).hides_offload();
-  });
+  step.hiding_batches = hiding_batches(model, scenario, budgets, rank, rates);
   for (const Rate rate : kRates) {
     if (step.time.busy_seconds[resource_of(rate)] > 0) step.rates.emplace_back(rate, rates[rate]);
   }
@@ -141,15 +156,19 @@ Forecast make_forecast(const Model& model, const Scenario& scenario,
         "the device's budget is the most that a run grows to; its activations come off that, so "
         "pass device_memory to plan for less");
   }
-  if (forecast.budgets.activation_bytes > 0) {
+  if (forecast.budgets.activation_bytes > 0 &&
+      !(forecast.step && forecast.step->micro_batches_together > 1)) {
     forecast.notes.emplace_back("activation_memory is set aside, but its traffic is not counted");
   }
 
-  Scenario diskless = scenario;
+  Scenario bare = scenario;  // Accumulation takes only the room that is left.
+  bare.batches = std::min<std::uint64_t>(scenario.batches, 2);
+  bare.takes_turns = false;
+  Scenario diskless = bare;
   diskless.disk_bytes = 0;
   forecast.largest_without_disk = largest_model(model, diskless, forecast.budgets);
   if (scenario.disk_bytes > 0) {
-    forecast.largest_with_disk = largest_model(model, scenario, forecast.budgets);
+    forecast.largest_with_disk = largest_model(model, bare, forecast.budgets);
   }
   return forecast;
 }

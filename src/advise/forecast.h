@@ -16,6 +16,8 @@ struct StepForecast {
   PerTier<std::uint64_t> total_bytes;  ///< With staging and padding.
   Moved moved_bytes;
   StepTime time;
+  PerRoute<std::uint64_t> moved_activation_bytes;  ///< Those that wait for their turn.
+  std::size_t micro_batches_together = 1;
   double least_seconds = 0;  ///< With rates that are better than these, and with worse ones.
   double most_seconds = 0;
   double tokens_per_second = 0;  ///< Of all ranks.

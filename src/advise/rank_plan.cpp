@@ -58,6 +58,30 @@ void settle_weights(const Model& model, const Budgets& budgets, RankPlan& rank) 
   }
 }
 
+/// A layer is one turn, and so is each weight outside the layers.
+Turns turns_of(const Model& model, const Scenario& scenario, const RankPlan& rank) {
+  Turns turns{.micro_batches = std::min<std::size_t>(scenario.batches, kMostTogether),
+              .live_bytes = scenario.live_bytes};
+  Turns turn;
+  int last_layer = -1;
+  std::size_t layers = 0;
+  for (const WeightUse& use : model.uses) {
+    if (use.layer < 0 || use.layer != last_layer) {
+      turn = {};
+      layers += use.layer < 0 ? 0 : 1;
+    }
+    last_layer = use.layer;
+    turn.weight_bytes += rank.wholes[use.tensor].bytes(Field::weight);
+    turn.gradient_bytes += rank.wholes[use.tensor].bytes(Field::gradient);
+    ++turn.tensors;
+    turns.add(turn);
+  }
+  const std::size_t saved = std::max<std::size_t>(layers * (scenario.recompute ? 1 : 16), 1);
+  if (scenario.saved_bytes > 0) turns.saved_bytes.assign(saved, scenario.saved_bytes / saved);
+  if (rank.sharding) turns.add_exchange(rank.wholes, rank.gather_window_bytes);
+  return turns;
+}
+
 /// Only its tensors, without their names.
 Model resized(const Model& model, double parameters) {
   const double factor = parameters / static_cast<double>(model.parameters());
@@ -152,13 +176,21 @@ RankPlan plan_rank(const Model& model, const Scenario& scenario, Budgets budgets
     }
   }
   rank.first_record.push_back(rank.records.size());
-  budgets.accumulates = scenario.batches > 1 && scenario.ranks == 1;
-  // Otherwise a run plans again after its first step, and homes move up too.
-  if (budgets.discrete && scenario.config.device_memory_bytes && !budgets.accumulates) {
-    settle_weights(model, budgets, rank);
-  }
-
+  budgets.long_sums = scenario.batches > kPlainTerms;
+  if (scenario.takes_turns) budgets.turns = turns_of(model, scenario, rank);
+  const std::vector<Demand> unsettled = rank.records;
+  if (budgets.discrete && scenario.config.device_memory_bytes) settle_weights(model, budgets, rank);
   rank.plan = make_plan(rank.records, budgets);
+  // In the plain order a run plans again after its first step, and homes move up too.
+  if (scenario.batches > 1 && scenario.ranks == 1 && rank.plan.turns.together == 1) {
+    budgets.accumulates = true;
+    rank.records = unsettled;
+    rank.plan = make_plan(rank.records, budgets);
+  }
+  if (rank.plan.carries) rank.records = with_carries(rank.records);
+  rank.gather_window_bytes =
+      std::max(rank.gather_window_bytes, rank.plan.turns.gather_window_bytes);
+
   if (const std::uint64_t needed = rank.plan.bytes[Tier::disk];
       needed > scenario.disk_bytes.value_or(needed)) {
     throw CapacityError(concat("disk tier: ", format_size(needed), " are needed, and there are ",

@@ -55,6 +55,11 @@ struct Scenario {
   std::uint64_t sequence_tokens = 0;
   std::uint64_t batches = 1;  ///< In one step.
   bool recompute = false;
+  /// Whether `accumulate` runs the batches, and then what each keeps while it waits for its turn:
+  /// the activations that are saved for backward, and all else.
+  bool takes_turns = false;
+  std::uint64_t saved_bytes = 0;
+  std::uint64_t live_bytes = 0;
 
   [[nodiscard]] bool discrete() const { return config.device != "cpu"; }
 };

@@ -62,6 +62,7 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
     if (!record.owned || !is_trained(record)) continue;
     double bytes = 0;
     for (const Field field : kFields) {
+      if (field == Field::carry) continue;
       bytes += static_cast<double>(record.bytes(field)) * (field == Field::gradient ? 1 : 2);
     }
     if (rank.plan.placements[i].residence == Residence::device) {
@@ -77,23 +78,35 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
 
 StepTime StepClock::time(std::uint64_t batch_tokens, std::uint64_t batches) const {
   const auto tokens = static_cast<double>(batch_tokens);
-  const double forward = forward_fixed_seconds_ + tokens * forward_token_seconds_;
-  const double backward = backward_fixed_seconds_ + tokens * backward_token_seconds_;
+  const std::uint64_t groups = traffic_.groups(batches);
+  const double together = static_cast<double>(batches) / static_cast<double>(groups);
+  const double forward = together * (forward_fixed_seconds_ + tokens * forward_token_seconds_);
+  const double backward = together * (backward_fixed_seconds_ + tokens * backward_token_seconds_);
+  // Activations leave in forward and return in backward. Only the sum over the fields counts here.
+  const auto with_activations = [&](Moved moved, std::array<Route, 2> routes) {
+    for (const Route route : routes) {
+      moved[route][Field::weight] += traffic_.activation_bytes[route] * batches / groups;
+    }
+    return moved;
+  };
+  constexpr std::array kOut{Route::download, Route::disk_write};
+  constexpr std::array kBack{Route::upload, Route::disk_read};
+
   StepTime step;
+  Moved first = with_activations(traffic_.first_forward, kOut);
   if (step_blocks_) {
     add_pass(step, traffic_.update, device_update_seconds_, host_update_seconds_, 1);
-    add_pass(step, traffic_.first_forward, forward, 0, 1);
+    add_pass(step, first, forward, 0, 1);
   } else {
-    Moved both = traffic_.update;
-    add(both, traffic_.first_forward);
+    add(first, traffic_.update);
     // The last weight is updated last, so its op has nothing to run beside.
-    const double last_op = tokens * last_op_token_seconds_;
-    add_pass(step, both, device_update_seconds_ + forward - last_op, host_update_seconds_, 1);
+    const double last_op = together * tokens * last_op_token_seconds_;
+    add_pass(step, first, device_update_seconds_ + forward - last_op, host_update_seconds_, 1);
     add_pass(step, {}, last_op, 0, 1);
   }
-  add_pass(step, traffic_.later_forward, forward, 0, batches - 1);
+  add_pass(step, with_activations(traffic_.later_forward, kOut), forward, 0, groups - 1);
   for (const Traffic::Repeat& pass : traffic_.backward_passes(batches)) {
-    add_pass(step, pass.moved, backward, 0, pass.times);
+    add_pass(step, with_activations(pass.moved, kBack), backward, 0, pass.times);
   }
   return step;
 }

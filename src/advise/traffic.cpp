@@ -79,6 +79,7 @@ class Counter {
         moved[Route::download][Field::gradient] += rank_.records[record].bytes(Field::gradient);
       }
       for (const Field field : kFields) {
+        if (field == Field::carry) continue;
         moved[Route::disk_read][field] += disk_pages(record, field);
         if (field != Field::gradient) moved[Route::disk_write][field] += disk_pages(record, field);
       }
@@ -124,6 +125,14 @@ class Counter {
       for (std::size_t i = 0; i < rank_.wholes.size(); ++i) send(moved, i, Field::gradient);
     }
     return moved;
+  }
+
+  void count_carries(Traffic& traffic) const {
+    for (std::size_t record = 0; record < rank_.records.size(); ++record) {
+      if (!is_own(record)) continue;
+      load(traffic.carry_in, record, Field::carry);
+      store(traffic.carry_out, record, Field::carry);
+    }
   }
 
  private:
@@ -185,6 +194,16 @@ class Counter {
   std::vector<bool> mirror_is_current_;
 };
 
+/// What does not fit in the RAM that is set aside goes on to the disk.
+PerRoute<std::uint64_t> waiting_activations(const Scenario& scenario, const Plan& plan) {
+  PerRoute<std::uint64_t> moved;
+  if (plan.turns.together == 1 || plan.activation_bytes == 0) return moved;
+  if (scenario.discrete()) moved[Route::upload] = moved[Route::download] = scenario.saved_bytes;
+  moved[Route::disk_read] = moved[Route::disk_write] =
+      spare(scenario.saved_bytes, plan.activation_bytes / plan.turns.together);
+  return moved;
+}
+
 }  // namespace
 
 void add(Moved& total, const Moved& more, std::uint64_t times) {
@@ -193,15 +212,33 @@ void add(Moved& total, const Moved& more, std::uint64_t times) {
   }
 }
 
+std::uint64_t Traffic::groups(std::uint64_t batches) const { return divide_up(batches, together); }
+
 std::vector<Traffic::Repeat> Traffic::backward_passes(std::uint64_t batches) const {
-  if (batches == 1) return {{only_backward, 1}};
-  return {{first_backward, 1}, {middle_backward, batches - 2}, {last_backward, 1}};
+  const std::uint64_t count = groups(batches);
+  const std::uint64_t without_carry =
+      batches > kPlainTerms ? kPlainTerms / divide_up(batches, count) : count;
+  std::vector<Repeat> passes;
+  for (std::uint64_t group = 0; group < count; group += passes.back().times) {
+    const bool is_last = group + 1 == count;
+    if (group == 0) {
+      passes.push_back({is_last ? only_backward : first_backward, 1});
+    } else {
+      passes.push_back({is_last ? last_backward : middle_backward, 1});
+    }
+    if (group >= without_carry) add(passes.back().moved, carry_out);
+    if (group > without_carry) {
+      add(passes.back().moved, carry_in);
+      if (!is_last) passes.back().times = count - 1 - group;
+    }
+  }
+  return passes;
 }
 
 Moved Traffic::step(std::uint64_t batches) const {
   Moved total = update;
   add(total, first_forward);
-  add(total, later_forward, batches - 1);
+  add(total, later_forward, groups(batches) - 1);
   for (const Repeat& pass : backward_passes(batches)) add(total, pass.moved, pass.times);
   return total;
 }
@@ -218,7 +255,8 @@ Traffic count_traffic(const Model& model, const Scenario& scenario, const RankPl
     counter.weights(forward);
     counter.weights(backward);
   }
-  Traffic traffic;
+  Traffic traffic{rank.plan.turns.together, waiting_activations(scenario, rank.plan)};
+  counter.count_carries(traffic);
   traffic.update = counter.update();
   traffic.first_forward = counter.weights(forward);
   traffic.only_backward = traffic.first_backward = counter.weights(backward);

@@ -14,7 +14,12 @@ void add(Moved& total, const Moved& more, std::uint64_t times = 1);
 
 /// What one rank moves in a step after the first, by pass. The first batch differs, since it
 /// follows an update and finds no gradient, and so does the last in stage 1, which sends them.
+/// Batches that take turns move what one does, so a pass is that of a whole group.
 struct Traffic {
+  std::size_t together = 1;
+  PerRoute<std::uint64_t> activation_bytes;  ///< Of each batch.
+  Moved carry_out;                           ///< What a long sum adds to a backward pass.
+  Moved carry_in;
   Moved update;
   Moved first_forward;
   Moved later_forward;
@@ -24,9 +29,10 @@ struct Traffic {
   Moved last_backward;
 
   struct Repeat {
-    const Moved& moved;
+    Moved moved;
     std::uint64_t times;
   };
+  [[nodiscard]] std::uint64_t groups(std::uint64_t batches) const;
   [[nodiscard]] std::vector<Repeat> backward_passes(std::uint64_t batches) const;
   [[nodiscard]] Moved step(std::uint64_t batches) const;
 };

@@ -61,19 +61,20 @@ struct Turns {
   // As in `MicroBatches`.
   std::vector<std::uint64_t> saved_bytes;
   std::uint64_t live_bytes = 0;
-  std::uint64_t shared_bytes = 0;
   // With several ranks: what one micro-batch exchanges, and the window that a plan leaves aside.
   std::uint64_t exchanged_bytes = 0;
   std::size_t gather_window_bytes = 0;
 
   /// Grows to cover `other` too. False if it did already.
   bool add(const Turns& other);
+  void add_exchange(std::span<const Demand> wholes, std::size_t window_bytes);
   bool operator==(const Turns&) const = default;
 };
 
 /// What a plan grants them, beside a larger window and more slots.
 struct TurnRoom {
   std::size_t together = 1;
+  bool holds_blocks = false;
   // With several ranks. The second is for the sums of a block's gradients.
   std::size_t gather_window_bytes = 0;
   std::size_t sum_bytes = 0;
@@ -153,6 +154,8 @@ std::size_t default_chunk_elements(std::uint64_t host_bytes);
 /// What an allocation takes from the device.
 std::uint64_t device_cost(std::uint64_t size_bytes, std::size_t granule_bytes);
 
+/// The most micro-batches that take turns. Each needs a thread.
+inline constexpr std::size_t kMostTogether = 64;
 /// A bf16 sum of up to this many terms is within 0.5% without a carry.
 inline constexpr std::size_t kPlainTerms = 8;
 /// Host buffers for copies outside the update: this many, each of one fp32 chunk.

@@ -42,6 +42,14 @@ struct Saved {
   std::uint64_t stashed_bytes = 0;
 };
 
+/// For the blocks' weights, and for the sums of one block's gradients.
+struct Room {
+  std::size_t window_bytes;
+  std::uint64_t sum_bytes;
+  bool is_wide;  ///< Whether those are in fp32.
+  bool holds_blocks = false;
+};
+
 class TurnPlanner {
  public:
   TurnPlanner(std::span<const Demand> demands, const Budgets& budgets, const Plan& plain)
@@ -52,10 +60,11 @@ class TurnPlanner {
         tier_(budgets.discrete ? Tier::device : Tier::host),
         budget_bytes_(budgets.discrete ? budgets.device_bytes : budgets.host_bytes),
         moved_bytes_(turns_.exchanged_bytes) {
+    const Plan settled = settled_plan();
     for (std::size_t i = 0; i < demands.size(); ++i) {
       largest_bytes_ = std::max(largest_bytes_, demands[i].bytes(Field::weight));
       for (const Field field : {Field::weight, Field::gradient}) {
-        moved_bytes_ += travelling_elements(i, field) * demands[i].element_bytes[field];
+        moved_bytes_ += travelling_elements(settled, i, field) * demands[i].element_bytes[field];
       }
     }
   }
@@ -72,9 +81,23 @@ class TurnPlanner {
   }
 
  private:
+  /// After a step in the plain order, one rank sums on the device whatever has room there.
+  [[nodiscard]] Plan settled_plan() const {
+    if (!budgets_.discrete || turns_.exchanged_bytes > 0) return plain_;
+    std::vector<Demand> demands(demands_.begin(), demands_.end());
+    for (Demand& demand : demands) demand.highest = Residence::device;
+    Budgets budgets = budgets_;
+    budgets.accumulates = true;
+    Plan plan = plain_;
+    for (Placement& placement : plan.placements) placement.residence = Residence::host;
+    plan_device(demands, budgets, plan);
+    return plan;
+  }
+
   /// Those that each micro-batch moves in the plain order.
-  [[nodiscard]] std::size_t travelling_elements(std::size_t record, Field field) const {
-    const Placement& placement = plain_.placements[record];
+  [[nodiscard]] std::size_t travelling_elements(const Plan& plan, std::size_t record,
+                                                Field field) const {
+    const Placement& placement = plan.placements[record];
     const std::size_t elements = demands_[record].elements;
     if (!budgets_.discrete) return elements - placement.memory_elements[field];
     const bool travels = placement.residence == Residence::host ||
@@ -100,7 +123,7 @@ class TurnPlanner {
           std::clamp(std::bit_floor(mean_bytes), kPageBytes, budgets.most_part_bytes);
     }
     const Saved saved(turns_, budgets);
-    const std::uint64_t waiting = (together - 1) * saved.waiting_bytes + turns_.shared_bytes;
+    const std::uint64_t waiting = (together - 1) * saved.waiting_bytes;
     if (waiting > budget_bytes_ / (stashes ? 3 : 8)) return std::nullopt;
     const bool overflows = together * saved.stashed_bytes > budgets.activation_bytes;
     if (overflows && !budgets.has_disk) return std::nullopt;
@@ -109,10 +132,11 @@ class TurnPlanner {
     if (are_extra && saved.stashed_bytes > moved_bytes_) return std::nullopt;
 
     budgets.aside_bytes[tier_] += waiting;
-    for (std::uint64_t most = budget_bytes_ / 2; most >= budget_bytes_ / 8 + 1; most /= 2) {
+    for (const Room& room : rooms(together, budget_bytes_ - waiting)) {
       try {
-        if (std::optional<Plan> plan = with_room_for_a_block(budgets, together, most)) {
+        if (std::optional<Plan> plan = with_room(budgets, room)) {
           plan->turns.together = together;
+          plan->turns.holds_blocks = room.holds_blocks;
           return plan;
         }
       } catch (const CapacityError&) {
@@ -122,18 +146,36 @@ class TurnPlanner {
     return std::nullopt;
   }
 
+  /// The best first. Room for a block's weights and gradients saves traffic, so it comes before the
+  /// room for the next block, which only hides it.
+  [[nodiscard]] std::vector<Room> rooms(std::size_t together, std::uint64_t free_bytes) const {
+    const bool is_wide =
+        turns_.gather_window_bytes > 0 ? together > kPlainTerms : budgets_.long_sums;
+    const std::uint64_t sums = (is_wide ? 2 : 1) * turns_.gradient_bytes;
+    const std::uint64_t block = turns_.weight_bytes + turns_.tensors * kPageBytes;
+    // The ring wastes up to one weight where it wraps.
+    const std::uint64_t waste = std::min(largest_bytes_, block / 2);
+    std::vector<Room> rooms;
+    for (const std::uint64_t ahead : {block + waste, block, block / 2 + waste / 2, waste / 2}) {
+      if (block + ahead + sums > free_bytes / 8 * 7) continue;
+      rooms.push_back({round_down(block + ahead, kPageBytes), sums, is_wide, true});
+    }
+    for (const std::uint64_t most : {free_bytes / 3, free_bytes / 6}) {
+      rooms.push_back(
+          {round_down(std::min(2 * block, most), kPageBytes), std::min(sums, most), is_wide});
+    }
+    return rooms;
+  }
+
   /// What is set aside shrinks the plan's own window and pools, so this may take a few attempts.
-  [[nodiscard]] std::optional<Plan> with_room_for_a_block(const Budgets& budgets,
-                                                          std::size_t together,
-                                                          std::uint64_t most_bytes) const {
+  [[nodiscard]] std::optional<Plan> with_room(const Budgets& budgets, const Room& room) const {
     std::uint64_t aside_bytes = 0;
     for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
       Budgets rest = budgets;
       rest.aside_bytes[tier_] += aside_bytes;
       Plan plan = place(demands_, rest);
-      const std::uint64_t needed_bytes = turns_.gather_window_bytes > 0
-                                             ? enlarge_exchange(plan, together, most_bytes)
-                                             : enlarge(plan, most_bytes);
+      const std::uint64_t needed_bytes =
+          turns_.gather_window_bytes > 0 ? enlarge_exchange(plan, room) : enlarge(plan, room);
       if (needed_bytes <= aside_bytes) return adds_tiles(plan) ? std::nullopt : std::optional(plan);
       aside_bytes = needed_bytes + (attempt * needed_bytes) / 16;
     }
@@ -150,35 +192,24 @@ class TurnPlanner {
     return budgets_.discrete ? device_cost(bytes, budgets_.device_granule_bytes) : bytes;
   }
 
-  [[nodiscard]] std::size_t window_for_two_blocks(std::uint64_t most_bytes) const {
-    const std::uint64_t block = turns_.weight_bytes + turns_.tensors * kPageBytes;
-    return round_down(std::min(2 * block, most_bytes), kPageBytes);
-  }
-
   // Both return what they have added.
 
-  std::uint64_t enlarge(Plan& plan, std::uint64_t most_bytes) const {
+  std::uint64_t enlarge(Plan& plan, const Room& room) const {
     Pool& pool = budgets_.discrete ? plan.gradient_pool : plan.write_pool;
     const std::uint64_t before = cost(plan.window_bytes) + cost(pool.bytes());
-    if (plan.window_bytes > 0) {
-      plan.window_bytes = std::max(plan.window_bytes, window_for_two_blocks(most_bytes));
-    }
+    if (plan.window_bytes > 0) plan.window_bytes = std::max(plan.window_bytes, room.window_bytes);
     if (pool.slots > 0) {
-      const std::size_t slots = turns_.gradient_bytes / pool.slot_bytes + turns_.tensors;
-
-      const std::size_t held =
-          std::min((budgets_.long_sums ? 2 : 1) * slots, most_bytes / pool.slot_bytes);
-      pool.slots = std::max(pool.slots, held + kPassingSlots);
+      // Each tensor's last slot is partly empty.
+      const std::size_t held = room.sum_bytes / pool.slot_bytes;
+      const std::size_t padding = std::min((room.is_wide ? 2 : 1) * turns_.tensors, held);
+      pool.slots = std::max(pool.slots, held + padding + kPassingSlots);
     }
     return cost(plan.window_bytes) + cost(pool.bytes()) - before;
   }
 
-  std::uint64_t enlarge_exchange(Plan& plan, std::size_t together, std::uint64_t most_bytes) const {
-    const std::uint64_t sum_bytes = (together > kPlainTerms ? 2 : 1) * turns_.gradient_bytes +
-                                    turns_.tensors * kWindowAlignmentBytes;
-    plan.turns.sum_bytes = std::min(sum_bytes, most_bytes);
-    plan.turns.gather_window_bytes =
-        std::max(turns_.gather_window_bytes, window_for_two_blocks(most_bytes));
+  std::uint64_t enlarge_exchange(Plan& plan, const Room& room) const {
+    plan.turns.sum_bytes = room.sum_bytes + turns_.tensors * kWindowAlignmentBytes;
+    plan.turns.gather_window_bytes = std::max(turns_.gather_window_bytes, room.window_bytes);
     return cost(plan.turns.sum_bytes) + cost(plan.turns.gather_window_bytes) -
            cost(turns_.gather_window_bytes);
   }
@@ -209,10 +240,16 @@ bool Turns::add(const Turns& other) {
   tensors = std::max(tensors, other.tensors);
   if (all_saved_bytes(other) > all_saved_bytes(*this)) saved_bytes = other.saved_bytes;
   live_bytes = std::max(live_bytes, other.live_bytes);
-  shared_bytes = std::max(shared_bytes, other.shared_bytes);
   exchanged_bytes = other.exchanged_bytes;
   gather_window_bytes = other.gather_window_bytes;
   return *this != before;
+}
+
+void Turns::add_exchange(std::span<const Demand> wholes, std::size_t window_bytes) {
+  for (const Demand& whole : wholes) {
+    exchanged_bytes += whole.bytes(Field::weight) + whole.bytes(Field::gradient);
+  }
+  gather_window_bytes = window_bytes;
 }
 
 std::vector<Demand> with_carries(std::span<const Demand> demands) {

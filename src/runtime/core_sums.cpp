@@ -22,7 +22,8 @@ TurnPlan Core::plan_turns(Turns turns) {
   }
   // Turns move a gradient once, so it gains nothing from living on the device.
   if (plan_.turns.together > 1) accumulates_ = false;
-  return {std::min(plan_.turns.together, turns.micro_batches), plan_.activation_bytes > 0};
+  return {std::min(plan_.turns.together, turns.micro_batches), plan_.activation_bytes > 0,
+          plan_.turns.holds_blocks};
 }
 
 void Core::plan_for_sums() {
@@ -55,6 +56,8 @@ void Core::begin_turn(std::size_t index, bool more_follow) {
   activations.begin_turn(index);
   most_turns_ = std::max(most_turns_, index + 1);
   if (context->tracer) context->tracer->turn(index);
+  const Monitor::Lock lock = context->monitor.lock();
+  cache.begin_turn(lock, index, more_follow);
 }
 
 }  // namespace tierflow

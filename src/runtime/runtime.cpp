@@ -167,8 +167,7 @@ TurnPlan Runtime::plan_turns(const MicroBatches& batches) {
   return backend_->call([&] {
     Turns turns{.micro_batches = batches.count,
                 .saved_bytes = batches.saved_bytes,
-                .live_bytes = batches.live_bytes,
-                .shared_bytes = batches.shared_bytes};
+                .live_bytes = batches.live_bytes};
     for (const std::vector<RecordId>& records : batches.turns) {
       Turns one{.tensors = records.size()};
       for (const RecordId id : records) {

@@ -48,7 +48,7 @@ class Gatherer {
   void check_unused(const Sharded& tensor, const char* action);
   /// The weight has changed.
   void invalidate(RecordId tensor);
-  void expect_turns(bool has_turns) { policy_.has_turns = has_turns; }
+  void begin_turn(std::size_t index, bool more) { policy_.order.begin_turn(index, more); }
   [[nodiscard]] bool is_in_use();
   void stepped() { policy_.order.stepped(); }
 

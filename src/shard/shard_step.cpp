@@ -96,10 +96,7 @@ void Shards::accumulate(Record& record, DType dtype, std::span<const std::byte> 
 
 TurnPlan Shards::plan_turns(Turns turns) {
   const std::vector<Demand> wholes = tensors.demands();
-  for (const Demand& whole : wholes) {
-    turns.exchanged_bytes += whole.bytes(Field::weight) + whole.bytes(Field::gradient);
-  }
-  turns.gather_window_bytes = sharding.gather_window_bytes(wholes);
+  turns.add_exchange(wholes, sharding.gather_window_bytes(wholes));
   meetings.call("accumulate");
   TurnPlan plan;
   channel.attempt([&] { plan = core->call([&] { return core->plan_turns(turns); }); });
@@ -112,23 +109,24 @@ TurnPlan Shards::plan_turns(Turns turns) {
     const auto other = message.take<TurnRoom>();
     room.together = std::min(room.together, other.together);
     room.gather_window_bytes = std::min(room.gather_window_bytes, other.gather_window_bytes);
+    room.holds_blocks &= other.holds_blocks;
     room.sum_bytes = std::min(room.sum_bytes, other.sum_bytes);
   }
   channel.attempt([&] {
     const std::size_t window_bytes = std::max(room.gather_window_bytes, turns.gather_window_bytes);
     if (window_bytes != gatherer.window_bytes() && !gatherer.is_in_use())
       gatherer.resize(window_bytes);
-    gatherer.expect_turns(room.together > 1);
     reducer.make_room_for_sums(room);
   });
   channel.exchange();
-  return {room.together, plan.stashes};
+  return {room.together, plan.stashes, room.holds_blocks};
 }
 
 void Shards::begin_turn(std::size_t index, bool more_follow) {
   channel.attempt([&] {
     if (index == 0) reducer.send_sums();
     reducer.hold(more_follow);
+    gatherer.begin_turn(index, more_follow);
     core->call([&] { core->begin_turn(index, false); });
   });
   channel.throw_if_ended();

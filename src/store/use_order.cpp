@@ -5,7 +5,20 @@
 
 namespace tierflow {
 
+void UseOrder::begin_turn(std::size_t index, bool more_follow) {
+  is_later_turn_ = index > 0;
+  is_in_round_ = is_later_turn_ || more_follow;
+  if (!is_later_turn_) round_.clear();
+}
+
 void UseOrder::used(PieceId piece) {
+  if (is_in_round_) {
+    if (std::ranges::find(round_, piece) == round_.end()) {
+      round_.push_back(piece);
+    } else if (is_later_turn_) {
+      return;
+    }
+  }
   if (history_.size() >= kMostEntries) forget_first(kMostEntries / 2);
   const PieceId previous = history_.empty() ? kStep : history_.back();
   history_.push_back(piece);

@@ -18,6 +18,13 @@ class UseOrder {
   void used(PieceId piece);
   /// Marks an optimizer step. What followed the previous one is expected again.
   void stepped();
+  /// As `Runtime::begin_turn`. The history of a round is that of one micro-batch, so it serves for
+  /// any number of them.
+  void begin_turn(std::size_t index, bool more_follow);
+
+  /// Those used so far in a round of several turns.
+  [[nodiscard]] std::span<const PieceId> round() const { return round_; }
+  [[nodiscard]] bool is_in_round() const { return is_in_round_; }
 
   /// Ends before the next expected step, which would make a prefetch stale. Valid until a change.
   [[nodiscard]] std::span<const PieceId> coming(std::size_t most) const;
@@ -36,6 +43,9 @@ class UseOrder {
   std::unordered_map<std::uint64_t, std::size_t> after_pair_;
   std::optional<std::size_t> cursor_;  ///< The index of the use that is expected next.
   std::size_t after_step_ = 0;
+  std::vector<PieceId> round_;
+  bool is_in_round_ = false;
+  bool is_later_turn_ = false;
 };
 
 }  // namespace tierflow

@@ -53,7 +53,6 @@ void WeightCache::attach(const Plan& plan) {
 
   const Lock lock = context_.monitor.lock();
   policy_.resize(plan.window_bytes);
-  policy_.has_turns = plan.turns.together > 1;
   for (Piece& piece : pieces_.all()) piece.room_bytes = room_for(piece);
   prefetching_ = plan.window_bytes > 0;
   for (Record& record : store_.records()) {

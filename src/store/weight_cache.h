@@ -51,6 +51,9 @@ class WeightCache {
   /// By their expected first use after the end of this step.
   void sort_by_next_use(const Lock& lock, std::vector<Record*>& records);
   void end_step(const Lock& /*lock*/) { policy_.order.stepped(); }
+  void begin_turn(const Lock& /*lock*/, std::size_t index, bool more_follow) {
+    policy_.order.begin_turn(index, more_follow);
+  }
 
   [[nodiscard]] std::size_t window_bytes() const { return window_memory_.bytes().size(); }
   /// Whether the whole weight reaches the device through the window.

@@ -7,8 +7,8 @@
 // 2. The weights that the last step used next are "wanted". They may fill half of the window, and
 //    are placed ahead of their use. The other half holds weights whose ops are enqueued and have
 //    not run yet, since replacing those would make the copy wait for the device. While
-//    micro-batches take turns, what was used before the present block is long done with, so the
-//    wanted ones may fill nearly all.
+//    micro-batches take turns, the present block is wanted too, and what came before it is long
+//    done with, so the wanted ones may fill all.
 // 3. An op gets all its weights together. It first tries to spare the wanted ones, then replaces
 //    them, and at last starts again from the beginning of the ring.
 //
@@ -56,16 +56,18 @@ class WindowPolicy {
   template <typename Counts, typename Visit>
   void look_ahead(const Counts& counts, const Visit& visit) {
     ++look_aheads_;
-    const std::size_t most_bytes = has_turns ? window_.size() / 8 * 7 : window_.size() / 2;
+    const std::size_t most_bytes = window_.size() / (order.is_in_round() ? 1 : 2);
     std::size_t wanted_bytes = 0;
-    for (const PieceId id : order.coming(kUsesAhead)) {
-      Entry& entry = entries_[id];
-      if (entry.wanted_in == look_aheads_ || !counts(entry)) continue;
-      const bool is_first = wanted_bytes == 0;
-      wanted_bytes += entry.room_bytes;
-      if (entry.room_bytes > 0 && !is_first && wanted_bytes > most_bytes) continue;
-      entry.wanted_in = look_aheads_;
-      visit(entry);
+    for (const std::span<const PieceId> ids : {order.round(), order.coming(kUsesAhead)}) {
+      for (const PieceId id : ids) {
+        Entry& entry = entries_[id];
+        if (entry.wanted_in == look_aheads_ || !counts(entry)) continue;
+        const bool is_first = wanted_bytes == 0;
+        wanted_bytes += entry.room_bytes;
+        if (entry.room_bytes > 0 && !is_first && wanted_bytes > most_bytes) continue;
+        entry.wanted_in = look_aheads_;
+        visit(entry);
+      }
     }
   }
 
@@ -117,7 +119,6 @@ class WindowPolicy {
   }
 
   UseOrder order;
-  bool has_turns = false;
 
  private:
   static constexpr std::size_t kUsesAhead = 512;

@@ -36,7 +36,8 @@ def join(config: Config, origin: torch.device) -> Member:
     own = _changed(config, share=None)  # The member must not keep the other model alive.
     session = Session(own, Loans) if config.share is None else only_session(config.share)
     if config.share is None and session.ranks.size > 1:
-        session.ranks.before_gradient = Passes().enter
+        passes = Passes()
+        session.ranks.before_gradient, session.ranks.as_one_pass = passes.enter, passes.as_one
     return Member(session, own, origin)
 
 

@@ -4,6 +4,8 @@ Inside one, other ranks' gradients arrive for any parameter, also one that this 
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import get_ident
 
 import torch
@@ -23,11 +25,25 @@ class Passes:
     def __init__(self) -> None:
         # Autograd holds the pass, and so drops one that an exception has ended.
         self._current: weakref.ref[_Pass] | None = None
+        self._are_one = False
+
+    @contextmanager
+    def as_one(self, session: Session) -> Iterator[None]:
+        whole = _Pass(session)
+        with torch.no_grad():
+            whole.start()
+        self._are_one = True
+        try:
+            yield
+        finally:
+            self._are_one = False
+        with torch.no_grad():
+            whole.end()
 
     def enter(self, session: Session) -> None:
         """Called before each gradient. Does nothing outside a backward pass."""
         task = _torch.current_pass()
-        if task == -1:
+        if task == -1 or self._are_one:
             return
         current = self._current() if self._current else None
         if current is None or current.ended:
@@ -82,7 +98,7 @@ class _Pass:
         outer = _torch.current_node()
         if outer is None:
             with torch.no_grad():
-                self._end()
+                self.end()
             return
 
         def after_node(*_: object) -> None:
@@ -91,7 +107,7 @@ class _Pass:
 
         hook = outer.register_hook(after_node)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         self.ended = True
         trained, self._trained = self._trained, {}
         ranks = self._session.ranks

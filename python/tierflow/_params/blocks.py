@@ -52,7 +52,7 @@ class Block:
         self._tables = {id(one.weight) for one in tables}
         self.calls_others = not whole  # Whether another block's call has begun inside its own.
         self.made_real: Sequence[weakref.ref[Tensor]] = ()  # By its last call.
-        self._is_split = False
+        self.is_split = False
         self._plan_number = -1
         self._calls = 0
         self._choose(self._all)
@@ -115,9 +115,9 @@ class Block:
 
     def _split(self, split: bool) -> None:
         module = self._module()
-        if self._finder is None or module is None or split == self._is_split:
+        if self._finder is None or module is None or split == self.is_split:
             return
-        self._is_split = self.calls_others = split
+        self.is_split = self.calls_others = split
         for child in module.children():
             if split:
                 self._finder.visit(child, is_element=True)
@@ -185,6 +185,7 @@ class Call:
         if (block := self.block) is None:
             return saving, None
         try:
+            self.session.blocks.order.before_forward(block, inputs)
             forward = vars(self._module()).get("forward")
             if is_compiled := is_compiled or _torch.is_compiled_function(forward):
                 block.keep_whole()
@@ -196,6 +197,8 @@ class Call:
     @_torch.untraced
     def leave(self, saving: bool, visit: Visit | None, output: Any) -> None:
         try:
+            if self.block is not None:
+                self.session.blocks.order.after_forward(self.block, output)
             if visit is not None:
                 self.session.blocks.leave(visit, output)
         finally:

@@ -124,13 +124,20 @@ class _EndOfPass:
     __del__ = __call__
 
 
+class Order:
+    """Is told what the running micro-batch is about to do. `accumulate` lets it wait there."""
+
+    def before_forward(self, block: "Block", inputs: Any) -> None: ...
+    def after_forward(self, block: "Block", output: Any) -> None: ...
+    def before_backward(self, loss: Tensor) -> None: ...
+    def before_gradient(self, parameter: Tensor) -> None: ...
+
+
 class Loans:
     """A session's leased blocks."""
 
     def __init__(self, session: Session) -> None:
-        # Whoever orders micro-batches replaces these.
-        self.before_forward: Callable[[Block], None] = lambda _: None
-        self.before_backward: Callable[[Block], None] = lambda _: None
+        self.order = Order()
         self.plan_number = 0  # Changes whenever the window may have.
         self.compiler: object = None  # `torch.compile`'s, as last seen outside a checkpoint.
         self._notes = session.notes
@@ -167,6 +174,10 @@ class Loans:
         """The flat weight, if this thread has it leased."""
         return record.lent if self.is_mine() else None
 
+    def may_hand_over(self) -> bool:
+        """Not while the running node needs a weight that it has unpacked."""
+        return self._node is None or self._node is not _torch.current_node()
+
     def hand_over(self) -> None:
         """The calling thread will do nothing until another has handed over in turn."""
         self._let_go()
@@ -175,7 +186,6 @@ class Loans:
     # Forward
 
     def enter(self, block: "Block", compiling: bool) -> Visit | None:
-        self.before_forward(block)
         if not self.is_mine():
             return None
         for outer in self._open:
@@ -273,7 +283,6 @@ class Loans:
         """A gradient has reached the block's output."""
         if block in self._held:
             return
-        self.before_backward(block)
         if not block.is_trusted:
             self._hold(block)
         # For a checkpoint inside it. What that recomputes is unpacked without notice, so nothing

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -27,6 +27,8 @@ class Ranks:
         self.runtime = runtime
         # Several ranks have to notice here that a backward pass has begun.
         self.before_gradient: Callable[[Session], None] = lambda _: None
+        # The backward passes inside it, in any threads that take turns, count as one.
+        self.as_one_pass: Callable[[Session], AbstractContextManager[None]] = lambda _: nullcontext()
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, which JSON must be able to hold."""
@@ -55,7 +57,7 @@ class Ranks:
         return [by_id[one] for one in self.runtime.end_backward() if one in by_id]
 
     @contextmanager
-    def without_reduction(self) -> Iterator[None]:
+    def without_reduction(self, defers: bool = True) -> Iterator[None]:
         yield
 
 
@@ -72,14 +74,14 @@ class SeveralRanks(Ranks):
         self._transport.broadcast(tensor)
 
     @contextmanager
-    def without_reduction(self) -> Iterator[None]:
-        if self.deferring:
+    def without_reduction(self, defers: bool = True) -> Iterator[None]:
+        if self.deferring == defers:
             yield
             return
-        self.runtime.defer_reduction(True)
-        self.deferring = True
+        self.runtime.defer_reduction(defers)
+        self.deferring = defers
         try:
             yield
         finally:
-            self.deferring = False
-            self.runtime.defer_reduction(False)
+            self.deferring = not defers
+            self.runtime.defer_reduction(not defers)

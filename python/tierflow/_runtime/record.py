@@ -186,4 +186,5 @@ class Record:
     def send_gradient(self, gradient: torch.Tensor) -> None:
         dtype = gradient.dtype if gradient.dtype in DTYPES else torch.float32
         values = self.arrange(gradient, dtype, self.session.device)
+        self.session.hint.gradients += 1
         self._runtime.accumulate(self.id, DTYPES[dtype], buffer(values), self.session.stream())

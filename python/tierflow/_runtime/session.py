@@ -14,6 +14,7 @@ from tierflow._runtime import gpu
 from tierflow._runtime.activations import Activations
 from tierflow._runtime.aliases import Aliases
 from tierflow._runtime.card import Card
+from tierflow._runtime.hint import Hint
 from tierflow._runtime.leases import Lease, Leases
 from tierflow._runtime.ranks import Ranks, SeveralRanks
 from tierflow._runtime.record import Record
@@ -67,6 +68,8 @@ class Session:
         self.unused: list[int] = []  # Records that no tensor refers to any more.
         self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
         self.saving: Saving | None = None
+        self.hint = Hint(self.runtime)
+        self.at_close: list[Callable[[], object]] = []
         self._notes_shown = 0
         self._new_optimizers = 0
         self._put_off: weakref.WeakKeyDictionary[Record, int] = weakref.WeakKeyDictionary()
@@ -116,10 +119,12 @@ class Session:
     def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
         self.end_save(wait=False)
         self._new_optimizers = 0
-        native = [_core.Group(hyper, [one.id for one in records]) for hyper, records in groups]
+        ids = [(hyper, [one.id for one in records]) for hyper, records in groups]
         with self.leases.alone():
             self.card.report(_core.Moment.step)
-            self.runtime.step(native, self.stream())
+            self.runtime.step([_core.Group(*one) for one in ids], self.stream())
+        if advice := self.hint.after_step(sum(len(one) for _, one in ids)):
+            self.note_once("hint", advice)
 
     def reserve(self, needs: Iterable[tuple[Record, int]]) -> None:
         """Takes each record with its number of moments."""
@@ -223,6 +228,8 @@ class Member:
         del session.members[self]
         self._release_patches()
         if not session.members:
+            for action in session.at_close:
+                action()
             session.runtime.close()
             return
         for release in self._releases:
