@@ -23,7 +23,7 @@ from tierflow._integrations.pretrained import from_pretrained
 from tierflow._offload.accumulate import accumulate
 from tierflow._offload.building import init
 from tierflow._offload.model import close, offload, stats, synchronize, unwrap
-from tierflow._optim.optimizers import SGD, Adam, AdamW
+from tierflow._optim.optimizers import SGD, Adam, AdamW, Lion
 from tierflow._params.master import master
 from tierflow._params.materialize import materialize
 from tierflow._runtime.saving import Saving
@@ -40,6 +40,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "IoError",
+    "Lion",
     "RankError",
     "Saving",
     "Stats",

@@ -77,6 +77,10 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
             setattr(tensor, name, hooks)
 
 
+# The same for a moment: hooks, the gradient and the version stay with the contents.
+swap_bare: Callable[[Tensor, Tensor], None] = _C._swap_tensor_impl
+
+
 def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
     """Post-accumulate hooks can be registered, but not listed."""
     return tensor._post_accumulate_grad_hooks or {}
@@ -292,14 +296,19 @@ def attach_step_hooks(optimizer: Any) -> None:
     optimizer._patch_step_function()
 
 
-def is_schedulers_step(step: object) -> bool:
-    """A scheduler wraps `optimizer.step`, and marks the wrapper."""
-    return hasattr(step, "_wrapped_by_lr_sched")
+_HOOK_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
-def tell_schedulers_of_step(optimizer: Any) -> None:
-    """What that wrapper does, without which a scheduler warns that it was stepped first."""
-    optimizer._opt_called = True
+def hook_wrapper_in(step: Any) -> Any:
+    """The function around an optimizer's `step` that runs its hooks, under any further wrappers."""
+    while step is not None and getattr(step, "__code__", None) is not _HOOK_WRAPPER:
+        step = getattr(step, "__wrapped__", None)
+    return step
+
+
+def step_inside(hook_wrapper: Any) -> Any:
+    """The cell with the function that it calls. No hook can run in place of that function."""
+    return hook_wrapper.__closure__[_HOOK_WRAPPER.co_freevars.index("func")]
 
 
 def timeout_of(group: Any) -> timedelta:

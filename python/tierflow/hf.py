@@ -21,7 +21,8 @@ from tierflow._core import CheckpointError, ConfigError, UsageError
 from tierflow._integrations.trainer_turns import keep_plain_order, run_step
 from tierflow._offload.members import members_of
 from tierflow._offload.model import offload
-from tierflow._optim.optimizers import Offloaded, take_over
+from tierflow._optim.conversion import take_over
+from tierflow._optim.optimizers import Lion, Offloaded
 from tierflow._torch import uncompiled
 
 __all__ = ["Trainer"]
@@ -111,8 +112,9 @@ class Trainer(transformers.Trainer):
         kind, options = self.optimizer_cls_and_kwargs or (None, {})
         if isinstance(kind, type) and issubclass(kind, Offloaded):
             given: dict[str, Any] = {"lr": self.args.learning_rate}
-            if issubclass(kind, torch.optim.Adam):
+            if issubclass(kind, torch.optim.Adam | Lion):
                 given["betas"] = self.args.adam_beta1, self.args.adam_beta2
+            if issubclass(kind, torch.optim.Adam):
                 given["eps"] = self.args.adam_epsilon
             self.optimizer_cls_and_kwargs = kind, given | options
         return super().create_optimizer(*args, **kwargs)

@@ -26,7 +26,7 @@ from tierflow._offload.building import init
 from tierflow._offload.members import members_of, only_session, settle
 from tierflow._offload.model import offload
 from tierflow._offload.ranks import serve_others
-from tierflow._optim.optimizers import take_over
+from tierflow._optim.conversion import take_over
 
 __all__ = ["Strategy"]
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from tierflow._checkpoint import values
 from tierflow._checkpoint.entries import replaced
 from tierflow._checkpoint.lazy import StoredTensor
 from tierflow._checkpoint.stored import Stored
 from tierflow._core import Field
 from tierflow._optim import state as _state
-from tierflow._optim.optimizers import Offloaded
+from tierflow._optim.manager import keeping_masters, manager_of
+from tierflow._optim.slots import lazy
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
 from tierflow._tensor.handle import field_handle
@@ -34,9 +36,15 @@ def saved_state_dict(
         group["params"] = [indices[key] for key in keys]
         count += len(keys)
 
+    def unread(key: str) -> Any:
+        """What a save has streamed from a slot."""
+        if not key.endswith(f"/{Field.moment1.name}"):
+            return stored.read(key)
+        return StoredTensor.of(stored, key, stored.infos[key].shape, torch.float32)
+
     def value_of(key: str, encoded: Any) -> Any:
         if not isinstance(encoded, dict) or "moment" not in encoded:
-            return stored.decode(encoded)
+            return values.decode(encoded, unread)
         moment = f"{key}/{encoded['moment']}"
         shape = encoded["shape"] if "shape" in encoded else stored.infos[key].shape
         return StoredTensor.of(stored, moment, shape, torch.float32)
@@ -63,20 +71,23 @@ class Resumption:
     ) -> None:
         self.streamed: dict[Record, str] = {}
         self._optimizer = optimizer
-        self._records: dict[Any, Record] = {}  # By index.
-        if isinstance(optimizer, Offloaded) and (pairs := _pairs(optimizer, state_dict)):
+        manager = manager_of(optimizer)
+        if manager is not None and (pairs := _pairs(optimizer, state_dict)):
+            is_fused = manager.is_fused(state_dict["param_groups"])
             state = dict(state_dict["state"])
             state_dict = {**state_dict, "state": state}
             for index, parameter in pairs.items():
-                if record := record_of(parameter):
-                    self._records[index] = record
-                    if parameter.is_contiguous() and index in state:
-                        state[index] = self._streaming(state[index], record, weights.get(record))
+                if index not in state or (record := record_of(parameter)) is None:
+                    continue
+                if not is_fused:
+                    state[index] = _read_in_turn(state[index], record)
+                elif parameter.is_contiguous():
+                    state[index] = self._streaming(state[index], record, weights.get(record))
         self._state_dict = replaced(
             state_dict, lambda one: one.read() if isinstance(one, StoredTensor) else one
         )
-        if isinstance(optimizer, Offloaded) and self._records:
-            optimizer._check_and_seal(self._state_dict)
+        if manager is not None and _pairs(optimizer, state_dict):
+            manager.check(self._state_dict)
 
     def _streaming(
         self, entry: _state.Entry, record: Record, weight_key: str | None
@@ -95,16 +106,15 @@ class Resumption:
         }
 
     def finish(self) -> None:
-        optimizer = self._optimizer
-        for index, record in self._records.items():
-            assert isinstance(optimizer, Offloaded)
-            # It would drop a remainder that its state does not mention.
-            state = self._state_dict["state"]
-            if _state.CHECKSUM not in state.get(index, ()) and (
-                entry := _state.with_remainder(state.get(index, {}), record, optimizer._layout)
-            ):
-                state[index] = entry
-        optimizer.load_state_dict(self._state_dict)
+        with keeping_masters():  # They have come with the weights.
+            self._optimizer.load_state_dict(self._state_dict)
+
+
+def _read_in_turn(entry: _state.Entry, record: Record) -> Any:
+    """The entry with tensors that are read as they move into the tiers, one at a time."""
+    return replaced(
+        entry, lambda one: lazy(record, one.shape, one.read) if type(one) is StoredTensor else one
+    )
 
 
 def _pairs(optimizer: torch.optim.Optimizer, state_dict: Any) -> dict[Any, torch.Tensor]:

@@ -22,14 +22,16 @@ from tierflow._checkpoint.stored import (
 from tierflow._core import Field, UsageError
 from tierflow._offload.members import only_session
 from tierflow._optim import state as _state
-from tierflow._optim.optimizers import Offloaded
+from tierflow._optim.manager import MASTERS
+from tierflow._optim.slots import is_settled
 from tierflow._params.foreign import packed_in
 from tierflow._params.materialize import push
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
 from tierflow._runtime.saving import Saving
+from tierflow._runtime.session import Session
 from tierflow._runtime.sources import CPU, buffer
-from tierflow._tensor.handle import Handle, is_field
+from tierflow._tensor.handle import Handle, is_field, source_of
 from tierflow._torch import uncompiled
 
 Optimizer = torch.optim.Optimizer
@@ -87,7 +89,7 @@ def save_chosen(
             for key, one in state.items()
             if isinstance(one, torch.Tensor) and (key in packed or not keeps(key, one))
         ]
-        contents = _Contents(keys_of(model, state))
+        contents = _Contents(session, keys_of(model, state))
         description = contents.add_model(state, set(session.ranks.gather(unwanted)[0]))
         optimizers = [contents.add_optimizer(*pair) for pair in states]
         description["optimizer"] = optimizers[0] if optimizers else None
@@ -125,11 +127,12 @@ def may_have_changed(tensor: torch.Tensor) -> bool:
 
 
 class _Contents:
-    def __init__(self, keys: dict[int, str]) -> None:
+    def __init__(self, session: Session, keys: dict[int, str]) -> None:
         self.streamed: dict[Record, str] = {}
         self.with_weight: set[Record] = set()
         self.with_state: set[Record] = set()
         self.copied: dict[str, torch.Tensor] = {}
+        self._session = session
         self._keys = keys
 
     def store(self, key: str, tensor: torch.Tensor) -> str:
@@ -142,9 +145,14 @@ class _Contents:
         return key
 
     def encode(self, value: Any, where: str) -> Any:
-        return values.encode(
-            value, where, lambda one: self.store(f"{where}/{len(self.copied)}", one)
-        )
+        def store(tensor: torch.Tensor) -> str:
+            if not is_settled(tensor) or source_of(tensor).record.session is not self._session:
+                return self.store(f"{where}/{len(self.copied)}", tensor)
+            self.with_state.add(slot := source_of(tensor).record)
+            key = self.streamed.setdefault(slot, f"{where}/{len(self.streamed)}")
+            return f"{key}/{Field.moment1.name}"
+
+        return values.encode(value, where, store)
 
     def add_model(self, state: dict[str, Any], unwanted: set[str]) -> dict[str, Any]:
         entries, types = {}, {}
@@ -167,6 +175,8 @@ class _Contents:
     def add_optimizer(self, optimizer: Optimizer, state_dict: Any) -> dict[str, Any]:
         result: dict[str, Any] = {"kind": optimizer_kind(optimizer), "groups": [], "state": {}}
         live = [group["params"] for group in optimizer.param_groups]
+        if isinstance(state_dict, dict):  # The masters are saved as the weights.
+            state_dict = {key: value for key, value in state_dict.items() if key != MASTERS}
         if not _has_torchs_layout(state_dict, live):
             result["groups"] = self.encode(
                 [{"params": [self._key_of(one) for one in group]} for group in live], "param_groups"
@@ -208,20 +218,21 @@ class _Contents:
         self, optimizer: Optimizer, key: str, parameter: torch.Tensor, entry: _state.Entry
     ) -> dict[str, Any]:
         moments = {}
-        if isinstance(optimizer, Offloaded) and (record := record_of(parameter)):
+        if record := record_of(parameter):
             # The master is saved as the weight, and what only stood beside it is not state.
             if entry.pop(_state.CHECKSUM, None) is not None:
                 entry.pop(_state.remainder_key(record), None)
                 if not optimizer.state.get(parameter):
                     return {}
-            if "step" in entry:
-                entry["step"] = int(entry["step"])
             moments = {
                 name: {"moment": field.name, "shape": list(record.shape)}
                 for name, value in entry.items()
                 for field in (Field.moment1, Field.moment2)
                 if parameter.is_contiguous() and is_field(value, record, field)
             }
+            is_fused = any(is_field(one, record, Field.moment1) for one in entry.values())
+            if is_fused and "step" in entry:
+                entry["step"] = int(entry["step"])
             if moments:
                 self.streamed[record] = key
                 self.with_state.add(record)

@@ -8,7 +8,7 @@ from tierflow._checkpoint.scratch import Folder, file_backed, has_handles
 from tierflow._core import UsageError
 from tierflow._offload.members import members_of
 from tierflow._offload.ranks import serve_others
-from tierflow._optim.optimizers import Offloaded
+from tierflow._optim.manager import manager_of
 from tierflow._patching import during
 
 Module = torch.nn.Module
@@ -66,7 +66,7 @@ def prepare_optimizer(
 ) -> Any:
     """Placing it would copy all its state to the device."""
     return stock(
-        accelerator, optimizer, False if isinstance(optimizer, Offloaded) else device_placement
+        accelerator, optimizer, device_placement if manager_of(optimizer) is None else False
     )
 
 

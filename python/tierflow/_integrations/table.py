@@ -20,9 +20,11 @@ from tierflow._integrations import (
     stock_trainer,
 )
 from tierflow._offload.members import members_of
+from tierflow._optim import interception
 from tierflow._params.parameters import member_of
 from tierflow._patching import Hook, Patch
 
+_OPTIMIZER = "torch.optim.optimizer"
 _MODELS = "transformers.modeling_utils"
 _TRAINER = "transformers.trainer"
 _ACCELERATOR = "accelerate.accelerator"
@@ -30,7 +32,11 @@ _TUNERS = "peft.tuners.tuners_utils"
 
 TABLE: list[Patch | Hook] = [
     Hook("foreach types", pytorch.allow_foreach),
-    Hook("optimizer step pre-hook", pytorch.watch_stock_optimizers),
+    Hook("optimizer step pre-hook", interception.watch_steps),
+    Patch(_OPTIMIZER, "Optimizer.__init__", "self params", interception.construct),
+    Patch(_OPTIMIZER, "Optimizer.state_dict", "self", interception.state_dict),
+    Patch(_OPTIMIZER, "Optimizer.load_state_dict", "self state_dict", interception.load_state_dict),
+    Patch("torch.optim", "Adagrad.__init__", "self params", interception.construct_adagrad),
     Patch(
         "torch.nn.parallel.distributed",
         "DistributedDataParallel.__init__",
@@ -56,6 +62,7 @@ TABLE: list[Patch | Hook] = [
         save_pretrained.save_pretrained,
     ),
     Patch(_MODELS, "revert_weight_conversion", "model state_dict"),
+    Patch(_TRAINER, "Trainer.create_optimizer", "self", stock_trainer.create_optimizer),
     Patch(_TRAINER, "Trainer.save_model", "self output_dir", stock_trainer.save_model),
     Patch(
         _TRAINER,

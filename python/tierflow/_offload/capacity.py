@@ -26,10 +26,10 @@ def expect(member: Member, skeleton: torch.nn.Module, moments: int | None = None
     member.session.runtime.expect(specs, moments)
 
 
-def check_room_to_train(skeleton: torch.nn.Module, config: Config) -> None:
-    """The same for training with Adam. Keeps nothing."""
+def check_room_to_train(skeleton: torch.nn.Module, config: Config, moments: int) -> None:
+    """The same for training. Keeps nothing."""
     member = join(config, origin=CPU)
     try:
-        expect(member, skeleton, moments=2)
+        expect(member, skeleton, moments)
     finally:
         member.close()

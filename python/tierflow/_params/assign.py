@@ -1,5 +1,7 @@
 """`tensor.data = values`. As in PyTorch, the two share memory, and older views keep theirs."""
 
+import weakref
+
 import torch
 
 from tierflow._core import Field, UsageError
@@ -9,6 +11,7 @@ from tierflow._params.master import Master
 from tierflow._params.materialize import expose
 from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.sources import CPU, FieldSource
+from tierflow._runtime.state import State
 from tierflow._tensor.handle import (
     Handle,
     is_dense,
@@ -23,8 +26,9 @@ from tierflow._tensor.handle import (
 def replace_values(handle: Handle, values: torch.Tensor) -> None:
     if not isinstance(values, torch.Tensor):
         raise TypeError(f"data must be a tensor, not {type(values).__name__}")
-    if type(source_of(handle)) is Master:
-        raise UsageError("the data of a master cannot be replaced; use copy_")
+    if isinstance(source_of(handle), Master | State):
+        _replace_for_optimizer(handle, values)
+        return
     field, record = whole_field(handle), source_of(handle).record
     if values is handle or (field is not None and is_field(values, record, field)):
         return
@@ -57,6 +61,35 @@ def replace_values(handle: Handle, values: torch.Tensor) -> None:
             "a parameter without a gradient can change its shape or its 16- or 32-bit type. Make "
             "this change before tierflow.offload, or after tierflow.unwrap"
         )
+
+
+def _replace_for_optimizer(handle: Handle, values: torch.Tensor) -> None:
+    """These take a copy, and older views keep the old values."""
+    old, record = source_of(handle), source_of(handle).record
+    is_over_it = isinstance(values, Handle) and source_of(values) is old
+    if is_over_it and (values.shape, values.stride()) == (handle.shape, handle.stride()):
+        return
+    is_whole = handle.numel() == old.elements and is_dense(handle)
+    is_alike = (values.shape, values.dtype) == (handle.shape, handle.dtype)
+    is_master = isinstance(old, Master)
+    if not (is_whole and is_alike) or (is_master and not isinstance(handle, torch.nn.Parameter)):
+        raise UsageError(
+            f"the data of this fp32 master or optimizer state of {record.name} cannot be replaced "
+            f"with a {values.dtype} tensor of shape {tuple(values.shape)}; use copy_"
+        )
+    layout = torch.empty_strided(handle.shape, handle.stride(), dtype=handle.dtype, device="meta")
+    copy = torch.empty_like(layout, device=CPU).copy_(values.detach())
+    if not is_master:
+        rebind(handle, new := State(record, layout, old.device, lambda: copy))
+        new.detach()
+        return
+    rebind(handle, master := Master(record))
+    reference = weakref.ref(old)
+    del old
+    if (held := reference()) is not None:
+        held.detach()
+    master.write(0, copy.as_strided((copy.numel(),), (1,)))
+    torch.autograd.graph.increment_version(handle)
 
 
 def _memory_of(values: torch.Tensor) -> torch.Tensor | None:

@@ -137,8 +137,8 @@ def _take_gradient(parameter: torch.Tensor) -> None:
         if _torch.gradient_has_other_names(parameter) or has_own_buffer(parameter, record):
             return
         gradient = parameter.grad
-        # Other optimizers may need a sparse gradient as it is. Ours have reserved their moments.
-        if gradient.requires_grad or (gradient.is_sparse and record.reserved < 0):
+        # Other optimizers than the fused ones may need a sparse gradient as it is.
+        if gradient.requires_grad or (gradient.is_sparse and not record.takes_dense_gradients):
             return
         store_gradient(parameter, record)
         parameter.grad = field_handle(record, Field.gradient)

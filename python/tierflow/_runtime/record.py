@@ -48,6 +48,9 @@ class Record:
         self.changed = False  # Whether the weight may differ from what the model came with.
         self.trained_as: weakref.ref[torch.Tensor] | None = None
         self.optimizer: object = None  # The token of the one whose moments these are.
+        self.stepped_by: object = None  # That of the last one that had the runtime update it.
+        self.moment_type: _core.MomentType | None = None  # If it is not that of the settings.
+        self.takes_dense_gradients = False
         self.snapshots: weakref.WeakSet[Source] = weakref.WeakSet()  # Lazy copies of the weight.
         self.materialized = 0  # The `materialize` blocks that it is in.
         self.gradient_lock = threading.Lock()
@@ -67,6 +70,10 @@ class Record:
             source = Checksum(self) if field is None else FieldSource(self, field)
             self._sources[field] = weakref.ref(source)
         return source
+
+    def set_source(self, field: Field, source: Source) -> None:
+        """For a field that has none."""
+        self._sources[field] = weakref.ref(source)
 
     def live_source(self, field: Field | None) -> Source | None:
         ref = self._sources.get(field)

@@ -119,7 +119,7 @@ class Session:
     def step(self, groups: Iterable[tuple[_core.Hyperparameters, Iterable[Record]]]) -> None:
         self.end_save(wait=False)
         self._new_optimizers = 0
-        ids = [(hyper, [one.id for one in records]) for hyper, records in groups]
+        ids = [(hyper, sorted(one.id for one in records)) for hyper, records in groups]
         with self.leases.alone():
             self.card.report(_core.Moment.step)
             self.runtime.step([_core.Group(*one) for one in ids], self.stream())
@@ -141,6 +141,13 @@ class Session:
         for record, moments in lacking:
             record.reserved = max(record.reserved, moments)
         self.show_notes()
+
+    def set_moment_type(self, records: Sequence[Record], kind: _core.MomentType) -> None:
+        """Their moments have to be reserved again."""
+        with self.leases.alone():
+            self.runtime.set_moment_type([record.id for record in records], kind)
+        for record in records:
+            record.reserved = min(record.reserved, 0)
 
     def is_crowded(self) -> bool:
         """Counts a new optimizer, and says whether many have come since the last step."""

@@ -11,7 +11,7 @@ from tierflow._runtime.leases import Lease
 from tierflow._runtime.session import Session
 from tierflow._runtime.sources import Cast, FieldSource, Source
 from tierflow._tensor import tiles
-from tierflow._tensor.handle import Handle, extent, is_dense, view_of
+from tierflow._tensor.handle import Handle, Watched, extent, is_dense, view_of
 
 # The position and name of each argument that an op writes.
 Places = Sequence[tuple[int, str]]
@@ -106,7 +106,7 @@ def written_handles(written: Places, args: Sequence[Any], kwargs: dict[str, Any]
 def _handles_in(values: Iterable[Any]) -> list[Handle]:
     handles = []
     for value in values:
-        if type(value) is Handle:
+        if type(value) is Handle or type(value) is Watched:
             handles.append(value)
         elif type(value) in (list, tuple):
             handles += _handles_in(value)

@@ -35,11 +35,11 @@ _SMALL_BYTES = 16 << 10
 OWN_ATTRIBUTES = ("_source", _torch.PARAMETER_MARK)
 
 
-_GRAD: Any = torch.Tensor.grad
+STOCK_GRAD: Any = torch.Tensor.grad
 
 
 def _set_gradient(handle: "Handle", gradient: torch.Tensor | None) -> None:
-    _GRAD.__set__(handle, gradient)
+    STOCK_GRAD.__set__(handle, gradient)
     record = handle._source.record
     record.gradient_was_assigned = gradient is not None and type(gradient) is not Handle
     # `torch.autograd.grad` and a pass that fails announce gradients which never arrive.
@@ -63,7 +63,7 @@ class Handle(torch.Tensor):
     ) -> Any:
         return Handle.route(op)(op, args, kwargs or {})
 
-    grad = property(_GRAD.__get__, _set_gradient, _GRAD.__delete__)
+    grad = property(STOCK_GRAD.__get__, _set_gradient, STOCK_GRAD.__delete__)
 
     @property
     def data(self) -> torch.Tensor:
@@ -157,6 +157,19 @@ class Handle(torch.Tensor):
         raise UsageError(f"{self._source.record.name}: {_NO_ADDRESS}")
 
     storage = share_memory_ = _refuse
+
+
+def _watched_gradient(parameter: "Watched") -> Any:
+    Watched.on_gradient(parameter)
+    return STOCK_GRAD.__get__(parameter)
+
+
+class Watched(Handle):
+    """A parameter that tells when its `grad` is asked for."""
+
+    on_gradient: ClassVar[Callable[[torch.Tensor], None]]
+
+    grad = property(_watched_gradient, _set_gradient, STOCK_GRAD.__delete__)
 
 
 def make_handle(

@@ -33,6 +33,12 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="recompute activations in the backward pass, to save memory",
     )
     group.add_argument("--no-packing", action="store_true", help="one example in each sequence")
+    group.add_argument(
+        "--optimizer",
+        choices=("adamw", "lion", "muon", "adafactor"),
+        default="adamw",
+        help="muon is for the layers' matrices, with adamw for the rest (default: adamw)",
+    )
 
     group = parser.add_argument_group("adapters")
     group.add_argument(

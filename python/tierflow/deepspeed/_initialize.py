@@ -70,20 +70,21 @@ def initialize(
 
     # As much as can be is checked before the model is touched.
     parameters = list(model.parameters() if model_parameters is None else model_parameters)
+    is_configured = optimizer is None
     if optimizer is None:
         optimizer = _optimizers.from_options(options, parameters)
     elif callable(optimizer):
         offload(model, config=wanted)
         optimizer = optimizer(parameters)
     if optimizer is not None:
-        _optimizers.check(optimizer, wanted.dtype)
+        _optimizers.check(optimizer)
         if lr_scheduler is None:
             lr_scheduler = _schedules.from_options(options, optimizer)
         elif callable(lr_scheduler):
             lr_scheduler = lr_scheduler(optimizer)
     offload(model, config=wanted)
     if optimizer is not None:
-        _optimizers.take_over(optimizer)
+        _optimizers.take_over(optimizer, options if is_configured else None)
 
     if options.unneeded:
         note = f"{options.source} has keys that are not needed: {', '.join(options.unneeded)}"

@@ -1,5 +1,6 @@
 """Builds the optimizer of a configuration, and moves a script's own onto the runtime."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,12 +9,15 @@ import torch
 from tierflow._config.deepspeed_keys import Kind, flag, number
 from tierflow._config.deepspeed_options import Options
 from tierflow._core import UsageError
-from tierflow._optim import optimizers as _optim
+from tierflow._optim import conversion
+from tierflow._optim.interception import intercept
+from tierflow._optim.lion import PlainLion
 from tierflow.deepspeed._params import params_of, type_of
 
 Optimizer = torch.optim.Optimizer
 
-_STOCK = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
+# DeepSpeed has a Muon of its own, with other options. Its engine cannot run the rest.
+_NOT_OF_TORCH = ("Muon", "LBFGS", "SparseAdam", "Optimizer")
 # Those of DeepSpeed and Apex, which may not be installed.
 _ADAMS_BY_NAME = ("FusedAdam", "DeepSpeedCPUAdam")
 
@@ -29,8 +33,8 @@ _SGD: dict[str, Kind] = {**_COMMON, "momentum": number, "dampening": number, "ne
 _ADAM: dict[str, Kind] = {**_COMMON, "betas": _betas, "eps": number}
 _CHOICES_OF_KERNEL = ("fused", "foreach", "set_grad_none", "fp32_optimizer_states")
 # The only value that each has in tierflow.
-_FIXED = {"bias_correction": True, "amsgrad": False, "capturable": False, "differentiable": False}
-_ADAM_FLAGS = ("adam_w_mode", "torch_adam", *_FIXED)
+_FIXED = {"bias_correction": True, "capturable": False, "differentiable": False}
+_ADAM_FLAGS = ("adam_w_mode", "amsgrad", "torch_adam", *_FIXED)
 
 
 def from_options(options: Options, parameters: Iterable[Any]) -> Optimizer | None:
@@ -38,10 +42,7 @@ def from_options(options: Options, parameters: Iterable[Any]) -> Optimizer | Non
     if (name := type_of(options, "optimizer")) is None:
         return None
     if name.lower() not in ("adam", "adamw", "sgd"):
-        raise options._error(
-            f'optimizer.type is "{name}", and tierflow has "Adam", "AdamW" and "SGD"; use one of '
-            "those, or pass another as optimizer= and train in fp32"
-        )
+        return _without_empty_groups(_other(options, name, parameters))
     is_sgd = name.lower() == "sgd"
     kinds = _SGD if is_sgd else _ADAM | dict.fromkeys(_ADAM_FLAGS, flag)
     params = params_of(options, "optimizer", kinds | dict.fromkeys(_CHOICES_OF_KERNEL, flag))
@@ -61,36 +62,61 @@ def from_options(options: Options, parameters: Iterable[Any]) -> Optimizer | Non
         optimizer = cls(parameters, **params)
     except ValueError as error:
         raise options._error(f"optimizer: {error}") from None
+    return _without_empty_groups(optimizer)
+
+
+def _other(options: Options, name: str, parameters: Iterable[Any]) -> Optimizer:
+    """Lion, an 8-bit or paged name of the Trainer's or, as in DeepSpeed, a class of torch.optim."""
+    cls: Any = PlainLion if name.lower() == "lion" else None
+    if name in conversion.NAMES:
+        cls = conversion.NAMES[name].kind.__bases__[-1]
+    elif cls is None and name not in _NOT_OF_TORCH:
+        cls = getattr(torch.optim, name, None)
+    if not isinstance(cls, type):
+        raise options._error(
+            f'optimizer.type is "{name}", and tierflow has "Adam", "AdamW", "SGD", "Lion" and '
+            "most classes of torch.optim; use one of those, or pass another as optimizer="
+        )
+    kinds: dict[str, Kind] = {
+        key: {bool: flag, tuple: _betas}.get(type(one.default), number)
+        for key, one in inspect.signature(cls).parameters.items()
+        if isinstance(one.default, float | int | tuple)
+    }
+    params = params_of(options, "optimizer", kinds)
+    try:
+        optimizer: Optimizer = cls(parameters, **params)
+    except ValueError as error:
+        raise options._error(f"optimizer: {error}") from None
+    return optimizer
+
+
+def _without_empty_groups(optimizer: Optimizer) -> Optimizer:
     optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
     return optimizer
 
 
-def check(optimizer: Optimizer, dtype: torch.dtype | None) -> None:
+def check(optimizer: Optimizer) -> None:
     """Refuses an optimizer that would give other results here than under DeepSpeed."""
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise UsageError(f"optimizer must be a torch.optim.Optimizer, not {name}")
-    if isinstance(optimizer, _optim.Offloaded):
-        return
-    groups = optimizer.param_groups
-    if type(optimizer) not in _STOCK and name not in _ADAMS_BY_NAME:
-        if any((dtype or p.dtype).itemsize < 4 for group in groups for p in group["params"]):
-            raise UsageError(
-                f"{name} would update 16-bit weights without fp32 masters; use torch.optim's "
-                "AdamW, Adam or SGD, or train in fp32"
-            )
-        return
+    groups = optimizer.param_groups if name in _ADAMS_BY_NAME else []
     for key, supported in _FIXED.items():
         if any(group.get(key, supported) != supported for group in groups):
             raise UsageError(f"tierflow lacks {name}'s {key}={not supported}; leave it out")
 
 
-def take_over(optimizer: Optimizer) -> None:
-    """Makes it tierflow's in place, since the script and its scheduler go on using that object."""
+def take_over(optimizer: Optimizer, options: Options | None) -> None:
+    """Makes it tierflow's in place, since the script and its scheduler go on using that object.
+
+    `options` are those that it was built from, if any.
+    """
     if type(optimizer).__name__ in _ADAMS_BY_NAME:
         cls = torch.optim.AdamW if getattr(optimizer, "adam_w_mode", True) else torch.optim.Adam
         defaults = {key: value for key, value in optimizer.defaults.items() if key in _ADAM}
         # The constructor adds torch's further keys to the groups.
         optimizer.defaults = cls(optimizer.param_groups, **defaults).defaults
+        intercept(type(optimizer))  # A scheduler goes on calling that class's `step`.
         optimizer.__class__ = cls
-    _optim.take_over(optimizer)
+    name = type_of(options, "optimizer") if options else None
+    conversion.take_over(optimizer, name if name in conversion.NAMES else None)

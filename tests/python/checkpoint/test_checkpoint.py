@@ -156,7 +156,6 @@ def test_a_worker_that_ends_waits_for_its_save(tmp_path):
     assert_same_bits(tensors_in(tmp_path / "saved")["0.bias"], mlp()[0].bias.data)
 
 
-@pytest.mark.filterwarnings("ignore:tierflow.*outside the budgets")
 def test_a_checkpoint_moves_between_optimizers_and_types(tmp_path):
     unbroken = start(mlp())
     train(*unbroken, steps=3)

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import signal
@@ -95,6 +96,26 @@ def test_the_saved_model_is_what_plain_pytorch_trains(train):
     assert re.search(rf"1/3 .*loss {before:.4f}, [\d,]+ tokens/s", printed)
     assert "3 steps, 192 tokens" in printed
     assert "\r" not in printed
+
+
+@pytest.mark.parametrize("name", ["lion", "muon", "adafactor"])
+def test_another_optimizer_learns_and_holds_what_plan_says(name, train, monkeypatch, capsys):
+    taken = []
+    stats = tierflow.stats
+    monkeypatch.setattr(tierflow, "stats", lambda model: taken.append(stats(model)) or taken[-1])
+    status, printed = train(f"{JOB} --optimizer {name} --save-every 2")
+    assert status == 0, printed
+    before, after = losses(printed)
+    assert after < before - 0.05
+    status, printed = train(f"{JOB} --resume")
+    assert status != 0
+    assert f"--optimizer {name}, not adamw" in printed
+
+    flags = f"plan --model llama --device cpu --seq-len 8 --optimizer {name} --json"
+    assert main(flags.split()) == 0
+    planned = json.loads(capsys.readouterr().out)["step"]["held_bytes"]["host"]
+    held = taken[-1].held_bytes["host"]
+    assert held == pytest.approx(planned, abs=held["weight"] / 10 * (name == "adafactor"))
 
 
 def test_disk_and_recomputation_change_no_bit(train, monkeypatch):

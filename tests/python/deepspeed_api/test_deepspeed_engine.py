@@ -92,10 +92,22 @@ def test_it_follows_a_plain_run_within_its_budgets(on_disk):
         ("Adam", ADAM | {"adam_w_mode": False}, lambda p: torch.optim.Adam(p, **ADAM)),
         ("AdamW", {"eps": 1e-4}, lambda p: torch.optim.Adam(p, eps=1e-4)),
         ("SGD", {"momentum": 0.9}, lambda p: torch.optim.SGD(p, momentum=0.9)),
+        ("Adam", ADAM | {"amsgrad": True}, lambda p: torch.optim.AdamW(p, amsgrad=True, **ADAM)),
+        ("RMSprop", {"lr": 1e-3, "eps": 1e-3}, lambda p: torch.optim.RMSprop(p, 1e-3, eps=1e-3)),
     ],
 )
 def test_optimizers_have_deepspeeds_meaning(kind, params, plain):
     assert_follows(start({"optimizer": {"type": kind, "params": params}}), plain, RATES)
+
+
+@pytest.mark.parametrize(("name", "moment_bytes"), [("Lion", 4), ("paged_lion_8bit", 1)])
+def test_lion_and_the_8_bit_names_are_ours(name, moment_bytes):
+    engine = start({"optimizer": {"type": name, "params": {"lr": 1e-4, "betas": [0.9, 0.9]}}})
+    engine.backward(loss_of(engine.module, 0))
+    engine.step()
+    assert type(engine.optimizer) is tierflow.Lion
+    held = sum(one["moment1"] for one in tierflow.stats(engine.module).held_bytes.values())
+    assert held // sum(one.numel() for one in engine.module.parameters()) == moment_bytes
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -309,14 +321,12 @@ def split(_):
         ({"train_micro_batch_size_per_gpu": "auto"}, None, 'per_gpu is "auto"'),
         ({"optimizer": {"type": "Lamb"}}, None, 'optimizer.type is "Lamb"'),
         ({"optimizer": {"type": "Adam", "params": {"ep": 1}}}, None, "did you mean eps"),
-        ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, None, "amsgrad"),
+        ({"optimizer": {"type": "Adam", "params": {"capturable": True}}}, None, "capturable"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, None, "needs scheduler.params.total_num"),
         ({"optimizer": {"type": "Adam", "params": {"lr": None}}}, None, "lr must be a number"),
         ({"scheduler": {"params": WARMUP}}, None, "params and no type"),
         ({"scheduler": {"type": "Warmup"}}, None, "unknown scheduler.type"),
         ({"zero_optimization": {"zenflow": {}}}, None, "zenflow"),
-        (BF16, own(torch.optim.RMSprop), "without fp32 masters"),
-        ({}, own(torch.optim.AdamW, amsgrad=True), "amsgrad"),
         ({}, own(FusedAdam, bias_correction=False), "bias_correction"),
         ({}, split, "model-parallel size"),
     ],

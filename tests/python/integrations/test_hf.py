@@ -46,6 +46,10 @@ def stock(model, args, settings, **options):
     )
 
 
+def stock_with_its_own_optimizer(model, args, settings):
+    return hf.Trainer(tierflow.offload(model, **settings), args, **DATA)
+
+
 def ours(model, args, settings, **options):
     return tierflow.hf.Trainer(model, args, offload=tierflow.Config(**settings), **DATA, **options)
 
@@ -140,10 +144,38 @@ def test_the_optimizer_of_the_script_becomes_ours(changes, options, kind, tmp_pa
     assert_within_rounding(*(weights(trainer.model) for trainer in trainers))
 
 
-def test_an_optimizer_that_we_lack_is_kept_with_a_warning(tmp_path):
-    args = arguments(tmp_path, max_steps=1, save_strategy="no", optim="adagrad")
-    with pytest.warns(UserWarning, match="Adagrad is outside the budgets"):
-        ours(build("llama"), args, {}).train()
+@pytest.mark.parametrize("make", [ours, stock_with_its_own_optimizer])
+@pytest.mark.filterwarnings("error:tierflow")
+def test_adafactor_follows_a_plain_run_and_resumes_exactly(make, tmp_path):
+    def run(make, folder, resume=None, seed=0):
+        args = arguments(tmp_path / folder, optim="adafactor", gradient_accumulation_steps=2)
+        trainer = make(build("llama", seed), args, streaming(tmp_path))
+        trainer.train(resume_from_checkpoint=resume)
+        return weights(trainer.model)
+
+    unbroken = run(make, "unbroken")
+    torch.testing.assert_close(unbroken, run(plain, "plain"), rtol=1e-4, atol=1e-5)
+    assert_same_bits(run(make, "resumed", str(tmp_path / "unbroken/checkpoint-2"), 1), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "kind", "moment_bytes"),
+    [
+        (ours, "paged_adamw_8bit", tierflow.AdamW, 2),
+        (ours, "paged_lion_32bit", tierflow.Lion, 4),
+        (stock_with_its_own_optimizer, "lion_8bit", tierflow.Lion, 1),
+    ],
+)
+def test_the_8_bit_and_paged_names_become_ours(make, name, kind, moment_bytes, tmp_path):
+    args = arguments(tmp_path, max_steps=2, save_strategy="no", optim=name)
+    trainer = make(build("llama"), args, {"device": "cpu"})
+    trainer.train()
+    assert type(optimizer := trainer.optimizer.optimizer) is kind
+    assert optimizer.defaults["betas"] == (0.9, args.adam_beta2)
+    stats = tierflow.stats(trainer.model)
+    held = stats.held_bytes["host"]["moment1"] + stats.held_bytes["host"]["moment2"]
+    assert held // trainer.model.num_parameters() == moment_bytes
+    assert any(f"{name} runs as tierflow.{kind.__name__}" in note for note in stats.notes)
 
 
 class Custom(nn.Module):

@@ -124,7 +124,7 @@ def test_an_op_larger_than_the_window_raises_and_the_model_goes_on():
     assert_same_bits(weights(model), weights(mlp()))
 
 
-@pytest.mark.parametrize("option", ["amsgrad", "capturable", "differentiable"])
+@pytest.mark.parametrize("option", ["capturable", "differentiable"])
 def test_an_optimizer_option_that_we_lack_raises(option):
     model = tierflow.offload(mlp(), device="cpu")
     with pytest.raises(tierflow.UsageError, match=option):

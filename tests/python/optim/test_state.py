@@ -131,11 +131,15 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing():
     run = start({"device": "cpu"})
     train(*run, steps=1)
     before = snapshot(*run)
-    wrong_shape, incomplete, amsgrad = (copy.deepcopy(run[1].state_dict()) for _ in range(3))
+    wrong_shape, incomplete, lacking = (copy.deepcopy(run[1].state_dict()) for _ in range(3))
     wrong_shape["state"][3]["exp_avg"] = torch.zeros(2)
     del incomplete["state"][3]["exp_avg_sq"]
-    amsgrad["param_groups"][0]["amsgrad"] = True
-    for saved, cause in ((wrong_shape, "2.bias"), (incomplete, "exp_avg_sq"), (amsgrad, "amsgrad")):
+    lacking["param_groups"][0]["capturable"] = True
+    for saved, cause in (
+        (wrong_shape, "2.bias"),
+        (incomplete, "exp_avg_sq"),
+        (lacking, "capturable"),
+    ):
         with pytest.raises((ValueError, tierflow.UsageError), match=cause):
             run[1].load_state_dict(saved)
     assert_same_bits(snapshot(*run), before)

@@ -264,7 +264,6 @@ def test_generation_between_steps(settings, torch_device):
     assert texts[0] == texts[1]
 
 
-@pytest.mark.filterwarnings("ignore:tierflow.*outside the budgets")
 def test_a_stock_optimizer_works_too(settings, torch_device):
     ours, plain = tierflow.offload(mlp(), **settings), mlp().to(torch_device)
     for model in (ours, plain):

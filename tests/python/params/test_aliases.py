@@ -281,7 +281,6 @@ def test_two_weights_in_one_memory_are_refused():
         halves[1].data = memory[1:].view(4, 3)
 
 
-@pytest.mark.filterwarnings("ignore:tierflow.*outside the budgets")
 def test_sparse_gradients_stay_sparse_for_other_optimizers(settings, torch_device):
     torch.manual_seed(0)
     plain = nn.Embedding(50, 8, sparse=True).to(torch_device)

@@ -1,7 +1,6 @@
 """Any field in any tier, under any control flow, gives the bits of the run in RAM."""
 
 import functools
-import warnings
 
 import pytest
 import torch
@@ -161,13 +160,3 @@ def test_one_optimizer_spans_models_that_share(settings):
     assert tierflow.offload(mlp(), share=first, dtype="bf16")[0].bias.dtype == torch.bfloat16
     with pytest.raises(tierflow.ConfigError, match=r"host_memory.*share="):
         tierflow.offload(mlp(), share=first, host_memory="1GiB")
-
-
-def test_a_stock_optimizer_warns_once(on_disk):
-    model = tierflow.offload(mlp(), **on_disk)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        train(model, torch.optim.AdamW(model.parameters()), steps=2)
-        train(plain := mlp(), torch.optim.AdamW(plain.parameters()), steps=2)
-    assert sum("outside the budgets" in str(warning.message) for warning in caught) == 1
-    torch.testing.assert_close(weights(model), weights(plain))

@@ -15,7 +15,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser(
         "plan",
         help="say whether a model fits, and how fast it would train",
-        description="Estimate a training run with AdamW, on this machine or another. Sizes and "
+        description="Estimate a training run, on this machine or another. Sizes and "
         "tokens are those of one rank. With --gpu or --device-memory it plans for a GPU, which "
         "need not be here.",
         usage="%(prog)s --params SIZE [options]\n       %(prog)s --model NAME [options]",

@@ -14,9 +14,9 @@ ASSUMED_DRIVE_BYTES = 2 * 10**12
 
 _FLAGS = (
     "lora lora_targets quantize seq_len batch_size accumulate recompute no_packing dtype "
-    "grad_dtype moment_dtype stage activation_memory"
+    "optimizer grad_dtype moment_dtype stage activation_memory"
 )
-_DEFAULTS = {"batch_size": 1, "accumulate": 1, "moment_dtype": "fp32"}
+_DEFAULTS = {"batch_size": 1, "accumulate": 1, "moment_dtype": "fp32", "optimizer": "adamw"}
 
 
 def nearest_fit(

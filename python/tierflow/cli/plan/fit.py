@@ -16,7 +16,7 @@ from tierflow._core import format_size
 from tierflow._offload.members import join
 from tierflow._runtime import gpu
 from tierflow._runtime.sources import CPU
-from tierflow.cli import settings
+from tierflow.cli import optimizers, settings
 from tierflow.cli.errors import CommandError
 from tierflow.cli.plan import activations, model
 
@@ -69,7 +69,7 @@ def assess(
         "recompute": job.recompute,
     }
     scenario = _core.Scenario(config=native, disk_bytes=machine.disk_bytes, **step)
-    described = model.describe(skeleton, config, job.quantize)
+    described = model.describe(skeleton, config, job.quantize, job.optimizer)
     result = {"device": machine.device, **step}
     result |= _core.forecast(described, scenario, machine.profile, list(machine.rates))
     # The core counts a quantised weight by its bytes, and adapters as part of the model.
@@ -100,6 +100,11 @@ def assess(
         )
     if result["refusal"]:
         result["step"], result["refusal"] = None, settings.with_flag_names(result["refusal"])
+    if not optimizers.is_fused(job.optimizer):
+        result["notes"].append(
+            f"{job.optimizer} works inside the step, on the device. The time here leaves out its "
+            "arithmetic, and its copies of masters and state"
+        )
     result["notes"] = [settings.with_flag_names(note) for note in result["notes"]]
     return result
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -9,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 import tierflow
 from tierflow import _core
 from tierflow._params.candidates import Candidate, is_offloadable
-from tierflow.cli import adapters, shape, source
+from tierflow.cli import adapters, optimizers, shape, source
 from tierflow.cli.errors import CommandError
 
 _LAYER = re.compile(r"\.(\d+)\.")
@@ -43,13 +44,16 @@ def own_parameters(model: PreTrainedModel) -> int:
     return sum(one.numel() for name, one in model.named_parameters() if "lora_" not in name)
 
 
-def describe(model: PreTrainedModel, config: tierflow.Config, quantize: str | None) -> _core.Model:
+def describe(
+    model: PreTrainedModel, config: tierflow.Config, quantize: str | None, optimizer: str
+) -> _core.Model:
     """Takes the order of the modules for the order of use."""
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     numbers: dict[int, range] = {}
     tensors: list[_core.TensorSpec] = []
     frozen: set[int] = set()
-    uses = []
+    uses, moments = [], {}
+    wide = replace(config, moment_dtype="fp32")
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if not is_offloadable(parameter):
@@ -60,7 +64,11 @@ def describe(model: PreTrainedModel, config: tierflow.Config, quantize: str | No
                 parts = _quantised(parameter, quantize, config.dtype or parameter.dtype)
             if id(parameter) not in numbers:
                 numbers[id(parameter)] = range(len(tensors), len(tensors) + len(parts))
-                tensors += [Candidate.of(name, part, config).spec(config) for part in parts]
+                chosen = optimizers.chosen_for(optimizer, name, parameter)
+                own = config if optimizers.is_fused(chosen) else wide
+                tensors += [Candidate.of(name, part, own).spec(own) for part in parts]
+                if chosen != "adamw":
+                    moments |= dict.fromkeys(numbers[id(parameter)], optimizers.MOMENTS[chosen])
                 frozen.update(() if parameter.requires_grad else numbers[id(parameter)])
             share = 0.0 if isinstance(module, torch.nn.Embedding) else 1.0
             if parameter.dim() == 3 and "experts" in name:
@@ -68,11 +76,13 @@ def describe(model: PreTrainedModel, config: tierflow.Config, quantize: str | No
             share *= parameter.numel() / sum(part.numel() for part in parts)
             uses += [_core.WeightUse(one, share, layer_of(name)) for one in numbers[id(parameter)]]
 
-    heads = getattr(text, "num_attention_heads", None)
-    if not isinstance(heads, int):
-        return _core.Model(tensors, uses, 0, frozen)
-    head_size = getattr(text, "head_dim", None) or text.hidden_size / heads
-    return _core.Model(tensors, uses, text.num_hidden_layers * heads * head_size, frozen)
+    heads, width = getattr(text, "num_attention_heads", None), 0
+    if isinstance(heads, int):
+        head_size = getattr(text, "head_dim", None) or text.hidden_size / heads
+        width = text.num_hidden_layers * heads * head_size
+    described = _core.Model(tensors, uses, width, frozen)
+    described.moments = moments
+    return described
 
 
 def _quantised(weight: torch.Tensor, kind: str, dtype: torch.dtype) -> list[torch.Tensor]:

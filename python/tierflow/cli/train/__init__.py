@@ -100,7 +100,9 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     )
     length.add_argument("--epochs", type=values.positive, metavar="N", help="passes over the data")
     group.add_argument(
-        "--lr", type=values.positive, help="peak learning rate (default: 2e-5; 2e-4 with --lora)"
+        "--lr",
+        type=values.positive,
+        help="peak learning rate (default: 2e-5; 2e-4 with --lora; a fifth for lion)",
     )
     group.add_argument(
         "--warmup",
@@ -183,7 +185,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.quantize and args.model is None:
         raise CommandError("--quantize needs --model, whose files are quantised as they load")
     job_flags.check(args)
-    args.lr = args.lr or (2e-4 if args.lora else 2e-5)
+    args.lr = args.lr or (2e-4 if args.lora else 2e-5) / (5 if args.optimizer == "lion" else 1)
     args.steps = None if args.epochs else args.steps or DEFAULT_STEPS
     config = settings.to_config(args)
     if args.output is not None:

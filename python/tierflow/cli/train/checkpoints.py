@@ -13,6 +13,7 @@ import torch
 import tierflow
 from tierflow._checkpoint.stored import Stored
 from tierflow.cli.errors import CommandError, reason
+from tierflow.cli.optimizers import Optimizers
 from tierflow.cli.train.team import Team
 
 BATCH_SIZE = "--batch-size"  # That of all ranks together.
@@ -51,7 +52,7 @@ def saved_identity(folder: Path) -> dict[str, Any] | None:
         extra = stored.decode(stored.description["extra"])
     if not isinstance(extra, dict) or "run" not in extra:
         raise CommandError(f"{found[-1]} was not saved by tierflow train")
-    identity = dict(extra["run"])
+    identity = {"--optimizer": "adamw"} | extra["run"]
     # Release 0.1 learnt every token, and its checksum is of tokens that were cut in another way.
     return identity if "--loss-on" in identity else identity | {"--loss-on": "all", "--data": None}
 
@@ -92,7 +93,7 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"checkpoint-{step}"
 
-    def resume(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+    def resume(self, model: torch.nn.Module, optimizer: Optimizers) -> Any:
         """Claims the folder. Returns the progress that the newest one holds, if any."""
         self._team.on_first(self._claim)
         if not self._found:
@@ -100,7 +101,7 @@ class Checkpoints:
         return tierflow.load(self._found[-1], model, optimizer)["progress"]
 
     def start(
-        self, step: int, model: torch.nn.Module, optimizer: torch.optim.Optimizer, progress: Any
+        self, step: int, model: torch.nn.Module, optimizer: Optimizers, progress: Any
     ) -> tierflow.Saving:
         self.settle(wait=True)
         extra = {

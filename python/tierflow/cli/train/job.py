@@ -21,6 +21,7 @@ from tierflow._runtime.transport import find_group
 from tierflow.cli import adapters, settings, source
 from tierflow.cli.errors import CommandError, reason
 from tierflow.cli.job_flags import DEFAULT_SEQ_LEN
+from tierflow.cli.optimizers import MOMENTS, Optimizers
 from tierflow.cli.plan import fit
 from tierflow.cli.source import Source
 from tierflow.cli.train import checkpoints, loop, output, result
@@ -36,7 +37,7 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 12
 # What a resumed run must share with the first, beside the data.
 _FIXED_FLAGS = (
     "accumulate lr clip_norm seed seq_len weight_decay loss_on no_packing eval_share "
-    "lora lora_alpha lora_dropout lora_targets quantize"
+    "lora lora_alpha lora_dropout lora_targets quantize optimizer"
 )
 _say = partial(print, flush=True)
 
@@ -116,7 +117,7 @@ def _check_model(
             adapters.attach(skeleton, args, dtype)
         line += f", and {skeleton.num_parameters(only_trainable=True):,} in adapters"
     else:
-        check_room_to_train(skeleton, config)
+        check_room_to_train(skeleton, config, MOMENTS[args.optimizer])
     if args.output is not None:
         trained = skeleton.num_parameters(only_trainable=True)
         # While a checkpoint is written, the older ones are still there.
@@ -178,15 +179,9 @@ def _prepare(args: argparse.Namespace, model: PreTrainedModel) -> PreTrainedMode
     return model
 
 
-def _optimizer(args: argparse.Namespace, model: PreTrainedModel) -> torch.optim.Optimizer:
-    groups: dict[float, list[torch.Tensor]] = {}
-    for parameter in model.parameters():
-        if parameter.requires_grad or not args.lora:
-            decay = args.weight_decay if parameter.dim() > 1 else 0.0
-            groups.setdefault(decay, []).append(parameter)
-    return tierflow.AdamW(
-        [{"params": some, "weight_decay": decay} for decay, some in groups.items()], lr=args.lr
-    )
+def _optimizer(args: argparse.Namespace, model: PreTrainedModel) -> Optimizers:
+    named = (pair for pair in model.named_parameters() if pair[1].requires_grad or not args.lora)
+    return Optimizers(args.optimizer, named, args.lr, args.weight_decay)
 
 
 def _train(

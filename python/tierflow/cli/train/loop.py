@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 import tierflow
 from tierflow.cli import interrupt
 from tierflow.cli.errors import CommandError
+from tierflow.cli.optimizers import Optimizers
 from tierflow.cli.progress import progress_bar
 from tierflow.cli.train.checkpoints import Checkpoints, warn
 from tierflow.cli.train.data.batches import Batch, Batches
@@ -83,7 +84,7 @@ class Outcome:
 @dataclass
 class Run:
     model: PreTrainedModel
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizers
     loss: Loss
     recipe: Recipe
     checkpoints: Checkpoints | None
@@ -212,8 +213,9 @@ class Run:
 
     def _update(self, step: int, scaler: torch.amp.GradScaler) -> dict[str, float]:
         """Returns figures for the log."""
-        optimizer, recipe = self.optimizer, self.recipe
-        figures = {"lr": optimizer.defaults["lr"] * recipe.schedule.factor(step)}
+        optimizer: Any = self.optimizer  # The scaler needs only its groups and its `step`.
+        recipe = self.recipe
+        figures = {"lr": optimizer.lr * recipe.schedule.factor(step)}
         scaler.unscale_(optimizer)
         if recipe.clip_norm:
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), recipe.clip_norm).item()
