@@ -38,6 +38,7 @@ tierflow_test(core_test
     runtime/disk_test.cpp
     runtime/failure_test.cpp
     runtime/growth_test.cpp
+    runtime/frozen_test.cpp
     runtime/placement_test.cpp
     runtime/schedule_test.cpp
     runtime/sums_test.cpp

@@ -1,8 +1,9 @@
-"""The libraries that a GPU machine may lack, as Debian packages that need no installing."""
+"""The libraries that a GPU machine may lack, as packages and wheels that need no installing."""
 
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 from gpu_check.runner import BUILD, ROOT
@@ -14,12 +15,13 @@ PACKAGES = [
     *("libxsimd-dev", "libxxhash-dev", "libcli11-dev", "nlohmann-json3-dev"),
     *("libgtest-dev", "libgmock-dev"),
 ]
+WHEELS = ["bitsandbytes", "torchao"]
 
 
 def prepare() -> None:
     """Downloads for x86-64, whatever this machine is. Needs Debian 12's apt sources, not root."""
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for old in FOLDER.glob("*.deb"):
+    for old in FOLDER.iterdir():
         old.unlink()
     with tempfile.TemporaryDirectory() as state:
         Path(state, "partial").mkdir()
@@ -33,7 +35,10 @@ def prepare() -> None:
         apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in options.items())]
         subprocess.run([*apt, "update"], check=True)
         subprocess.run([*apt, "download", *PACKAGES], check=True, cwd=FOLDER)
-    size_bytes = sum(package.stat().st_size for package in FOLDER.glob("*.deb"))
+    pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:"]
+    platforms = (f"--platform=manylinux_2_{minor}_x86_64" for minor in (24, 28))
+    subprocess.run([*pip, *platforms, "--dest", FOLDER, *WHEELS], check=True)
+    size_bytes = sum(package.stat().st_size for package in FOLDER.iterdir())
     print(f"{FOLDER}: {size_bytes / 2**20:.1f} MiB. Copy it with the checkout.")
 
 
@@ -51,4 +56,7 @@ def unpack() -> Path:
     root = BUILD / "libraries"
     for package in FOLDER.glob("*.deb"):
         subprocess.run(["dpkg-deb", "--extract", package, root], check=True)
+    for wheel in FOLDER.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(BUILD / "site")
     return root / "usr"

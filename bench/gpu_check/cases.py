@@ -51,7 +51,7 @@ def race(
             seconds[name] = timing.median_seconds(spans)
             times = [span.seconds for span in spans]
             yield name, {"seconds": times, "losses": losses, "stats": trainer.stats()}
-        if case.trainer != "Compute" and not losses[-1] < losses[0]:
+        if not case.trainer.endswith("Compute") and not losses[-1] < losses[0]:
             raise AssertionError(f"the loss did not fall: {losses}")
     return seconds
 

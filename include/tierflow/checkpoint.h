@@ -31,6 +31,7 @@ struct NamedRecord {
   bool with_state = true;   ///< The moments and the step count too.
   bool with_master = true;  ///< If false, the weight alone and not its remainder.
   bool with_weight = true;  ///< If false, the state alone: a load leaves the weight and its master.
+  std::string packed_dtype = "U8";  ///< What the elements of a packed record's shape are.
 };
 
 /// Anything else that a run needs: a buffer, hyperparameters, the state of a generator.

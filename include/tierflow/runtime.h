@@ -34,6 +34,14 @@ struct TensorSpec {
   /// Only a first moment in fp32, for an optimizer that runs outside. It is placed as state is,
   /// takes room once it is reserved or written, and can be read, written, saved and loaded.
   bool state_only = false;
+  /// Frozen bytes, such as a quantised weight or its scales. `elements` counts them, and the types
+  /// mean nothing. It is leased, read, written, saved and loaded as any weight, and never trained.
+  bool packed = false;
+  /// If set, the weight starts as the bytes from that offset on. With a swap folder, and a file on
+  /// a local disk, what RAM cannot hold is read from there until the weight is trained or written.
+  /// The file is never written. If something else writes it meanwhile, a read throws `IoError`.
+  std::filesystem::path file{};
+  std::uint64_t file_offset_bytes = 0;
 };
 
 /// Asks for a record's gradient, and for its optimizer state unless `moments` is `kGradientOnly`.
@@ -126,7 +134,8 @@ class Runtime {
   Runtime& operator=(const Runtime&) = delete;
   virtual ~Runtime();
 
-  /// Adds tensors of zeros, in the order of their first use if that is known. All or nothing.
+  /// Adds tensors, in the order of their first use if that is known. All or nothing. Those without
+  /// a file hold zeros.
   std::vector<RecordId> add(std::span<const TensorSpec> tensors);
 
   /// Frees records. Any later call on them throws `UsageError`.

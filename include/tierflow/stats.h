@@ -18,6 +18,9 @@ struct Stats {
   PerTier<std::uint64_t> staging_bytes;  ///< The window, pools, activations and padding.
   PerTier<std::uint64_t> peak_bytes;     ///< The most ever held, staging included.
   PerTier<std::uint64_t> budget_bytes;   ///< 0 for the disk, which has no budget.
+  /// Of the weights on disk, those that are read from the model's own files. They take no swap
+  /// space, so the disk's peak leaves them out.
+  std::uint64_t in_files_bytes = 0;
   PerRoute<PerField<std::uint64_t>> moved_bytes;
   PerRoute<std::uint64_t> moved_activation_bytes;
 

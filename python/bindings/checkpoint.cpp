@@ -21,7 +21,8 @@ void bind_checkpoint(nb::module_& module) {
       .def_ro("dtype", &TensorInfo::dtype)
       .def_ro("shape", &TensorInfo::shape);
   nb::class_<NamedRecord>(module, "NamedRecord")
-      .def(nb::init<std::string, RecordId, Shape, bool, bool, bool>());
+      .def(nb::init<std::string, RecordId, Shape, bool, bool, bool>())
+      .def_rw("packed_dtype", &NamedRecord::packed_dtype);
   nb::class_<NamedBuffer>(module, "NamedBuffer").def(nb::init<std::string, TensorInfo, Buffer>());
 
   nb::class_<Saving>(module, "Saving")

@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "plan/plan.h"
+#include "store/weight_file.h"
 
 namespace tierflow::python {
 namespace {
@@ -27,6 +28,7 @@ void bind_config(nb::module_& module) {
   module.def("check", &check, nb::call_guard<nb::gil_scoped_release>());
   module.def("parse_size", &parse_size);
   module.def("format_size", &format_size);
+  module.def("is_local_file", &is_local_file);
 }
 
 }  // namespace
@@ -66,6 +68,13 @@ void bind_values(nb::module_& module) {
       });
   nb::class_<TensorSpec>(module, "TensorSpec")
       .def(nb::init<std::string, std::size_t, DType, DType, bool, MomentType>())
+      .def_rw("file", &TensorSpec::file)
+      .def_rw("file_offset_bytes", &TensorSpec::file_offset_bytes)
+      .def_static("of_bytes",
+                  [](std::string name, std::size_t size_bytes) {
+                    return TensorSpec{
+                        .name = std::move(name), .elements = size_bytes, .packed = true};
+                  })
       .def_static("of_state", [](std::string name, std::size_t elements) {
         return TensorSpec{.name = std::move(name), .elements = elements, .state_only = true};
       });
@@ -102,6 +111,7 @@ nb::dict to_dict(const Stats& stats) {
   dict["staging_bytes"] = by_name(stats.staging_bytes);
   dict["peak_bytes"] = by_name(stats.peak_bytes);
   dict["budget_bytes"] = by_name(stats.budget_bytes);
+  dict["in_files_bytes"] = stats.in_files_bytes;
   dict["moved_bytes"] = by_name(stats.moved_bytes);
   dict["moved_activation_bytes"] = by_name(stats.moved_activation_bytes);
   dict["micro_batches_together"] = stats.micro_batches_together;

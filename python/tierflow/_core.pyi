@@ -112,6 +112,10 @@ class Hyperparameters:
     def counts_steps(self) -> bool: ...
 
 class TensorSpec:
+    file: os.PathLike[str]
+    file_offset_bytes: int
+    @staticmethod
+    def of_bytes(name: str, size_bytes: int, /) -> TensorSpec: ...
     def __init__(
         self,
         name: str,
@@ -146,6 +150,7 @@ class TensorInfo:
     shape: list[int]
 
 class NamedRecord:
+    packed_dtype: str
     def __init__(
         self,
         key: str,
@@ -300,4 +305,5 @@ def split_master(dtype: DType, master: _Buffer, weight: _Buffer, rest: _Buffer, 
 def bytes_at(buffer: _Buffer, gpu: int, /) -> torch.Tensor: ...
 def check(config: Config, /) -> None: ...
 def parse_size(text: str, /) -> int: ...
+def is_local_file(path: os.PathLike[str], /) -> bool: ...
 def format_size(size_bytes: int, /) -> str: ...

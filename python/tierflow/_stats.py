@@ -23,6 +23,7 @@ class Stats:
     staging_bytes: dict[str, int]
     peak_bytes: dict[str, int]
     budget_bytes: dict[str, int]
+    in_files_bytes: int  # Of the weights on disk, those that are read from the model's own files.
     moved_bytes: dict[str, dict[str, int]]
     steps: int
     micro_batches_together: int
@@ -42,7 +43,10 @@ class Stats:
             }
             for tier, fields in self.held_bytes.items()
         }
-        return _table("held", rows)
+        if not self.in_files_bytes:
+            return _table("held", rows)
+        in_files = format_size(self.in_files_bytes)
+        return f"{_table('held', rows)}\n{in_files} on disk are read from the model's own files"
 
     def __str__(self) -> str:
         moved = {

@@ -23,6 +23,14 @@ std::string describe(const std::vector<std::uint64_t>& shape) {
   return concat('(', text, ')');
 }
 
+[[noreturn]] void throw_another_models(const CheckpointFiles::Tensor& tensor,
+                                       const TensorInfo& here) {
+  throw CheckpointError(concat(tensor.file->buffered.path().string(),
+                               " is another model's: ", tensor.key, " is ", tensor.info.dtype, ' ',
+                               describe(tensor.info.shape), " there, and ", here.dtype, ' ',
+                               describe(here.shape), " here"));
+}
+
 /// Fills a home in any tier from its start.
 class HomeWriter {
  public:
@@ -103,9 +111,17 @@ Restorer::Restorer(Context& context, const std::function<Record&(RecordId)>& rec
     if (!seen.insert(record.id).second) {
       throw UsageError(concat(record.demand.name, " appears twice in one load"));
     }
-    if (format::size_bytes({"U8", named.shape}) != record.demand.elements) {
+    const TensorInfo counted{record.packed ? named.packed_dtype : "U8", named.shape};
+    if (format::size_bytes(counted) != record.demand.elements) {
       throw UsageError(concat("the shape of ", named.key, " does not match its ",
                               record.demand.elements, " elements"));
+    }
+    if (record.packed) {
+      if (!named.with_weight) continue;
+      const Tensor& weight = checkpoint.at(named.key);
+      if (weight.info != counted) throw_another_models(weight, counted);
+      targets_.push_back({&weight, &record, Field::weight});
+      continue;
     }
     if (named.with_weight && !record.state_only) {
       const Tensor& weight = checked(checkpoint.at(named.key), named, record.dtype);
@@ -131,10 +147,7 @@ const Restorer::Tensor& Restorer::checked(const Tensor& tensor, const NamedRecor
   if (info.shape == named.shape && (info.dtype == "F32" || info.dtype == format::name_of(type))) {
     return tensor;
   }
-  throw CheckpointError(concat(tensor.file->buffered.path().string(),
-                               " is another model's: ", tensor.key, " is ", info.dtype, ' ',
-                               describe(info.shape), " there, and ", format::name_of(type), ' ',
-                               describe(named.shape), " here"));
+  throw_another_models(tensor, {std::string(format::name_of(type)), named.shape});
 }
 
 std::int64_t Restorer::read_step_count(const NamedRecord& named) const {
@@ -169,6 +182,7 @@ void Restorer::add_demands(std::vector<Demand>& demands) const {
   for (const Target& target : targets_) {
     const Field field = target.keeps_remainder ? Field::remainder : target.field;
     demands[target.record->id].element_bytes[field] = target.record->bytes_each(field);
+    if (target.field == Field::weight) demands[target.record->id].in_file = false;
   }
 }
 

@@ -28,9 +28,11 @@ Origin from_bytes(NamedBytes named) {
 
 void add_record(const Record& record, const NamedRecord& named, std::vector<Origin>& origins) {
   const auto add = [&](std::string key, DType type, std::initializer_list<Field> fields) {
-    const TensorInfo info{std::string(format::name_of(type)), named.shape};
+    const TensorInfo info{record.packed ? named.packed_dtype : std::string(format::name_of(type)),
+                          named.shape};
+    const std::size_t each = record.packed ? 1 : element_bytes(type);
     Origin origin{{std::move(key), info, 0, format::size_bytes(info)}, {}, &record};
-    if (origin.tensor.size_bytes != record.demand.elements * element_bytes(type)) {
+    if (origin.tensor.size_bytes != record.demand.elements * each) {
       throw UsageError(concat("the shape of ", named.key, " does not match its ",
                               record.demand.elements, " elements"));
     }

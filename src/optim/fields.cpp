@@ -99,7 +99,7 @@ void Fields::for_moment_blocks(Record& record, Field field, std::size_t first,
 void Fields::write_weight(Record& record, std::size_t first, std::span<const std::byte> values) {
   Home& weight = record.homes[Field::weight];
   const Home& remainder = record.homes[Field::remainder];
-  const std::size_t each = element_bytes(record.dtype);
+  const std::size_t each = record.weight_bytes_each();
   const bool keeps_remainder = !remainder.blank && !record.awaited_checksum;
   if (keeps_remainder || values.size() < weight.size_bytes) realize(record, Field::weight);
   if (!keeps_remainder) {

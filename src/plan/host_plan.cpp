@@ -15,11 +15,12 @@ namespace {
 using cpu_adam::kBlockElements;
 
 /// What RAM goes to, in order. In a step, a byte of a trained weight saves four on disk, and a byte
-/// of the others two; gradients save more when they accumulate.
-enum class Part : std::uint8_t { weight, gradient, state, nothing };
-constexpr std::array kParts{Part::weight, Part::gradient, Part::state};
+/// of the others two; gradients save more when they accumulate. `base` is the frozen weights, if
+/// they outweigh the trained ones. Those are then adapters, which should not wear the disk.
+enum class Part : std::uint8_t { weight, gradient, state, base, nothing };
+constexpr std::array kParts{Part::weight, Part::gradient, Part::state, Part::base};
 
-constexpr Part part_of(Field field) {
+constexpr Part own_part(Field field) {
   if (field == Field::weight) return Part::weight;
   return field == Field::gradient || field == Field::carry ? Part::gradient : Part::state;
 }
@@ -34,6 +35,12 @@ constexpr std::uint64_t kAmpleHostWindowBytes = 256 * kMiB;
 /// The records whose home is the host, in the order in which they get RAM.
 struct Needs {
   Needs(std::span<const Demand> all, const Plan& plan) : demands(all), placements(plan.placements) {
+    std::uint64_t trained_bytes = 0;
+    std::uint64_t frozen_bytes = 0;
+    for (const Demand& demand : demands) {
+      (demand.trained() ? trained_bytes : frozen_bytes) += demand.bytes(Field::weight);
+    }
+    has_base = trained_bytes > 0 && frozen_bytes > trained_bytes;
     for (const std::size_t i : by_priority(demands)) {
       if (plan.placements[i].residence == Residence::device) continue;
       records.push_back(i);
@@ -45,6 +52,18 @@ struct Needs {
                           [&](std::size_t i) { return demands[i].trained(); });
   }
 
+  [[nodiscard]] Part part_of(std::size_t record, Field field) const {
+    return has_base && field == Field::weight && !demands[record].trained() ? Part::base
+                                                                            : own_part(field);
+  }
+
+  [[nodiscard]] std::uint64_t weight_bytes() const {
+    return bytes[Part::weight] + bytes[Part::base];
+  }
+  [[nodiscard]] std::uint64_t largest_op_bytes() const {
+    return largest_bytes / 4 * 5 + kPageBytes;
+  }
+
   [[nodiscard]] bool is_on_device(std::size_t record, Field field) const {
     return lives_on_device(placements[record].residence, field);
   }
@@ -53,7 +72,7 @@ struct Needs {
                                          std::size_t elements) const {
     std::uint64_t sum = 0;
     for (const Field field : kFields) {
-      if (part_of(field) != part || is_on_device(record, field)) continue;
+      if (part_of(record, field) != part || is_on_device(record, field)) continue;
       sum += round_up(elements * demands[record].element_bytes[field], kPageBytes);
     }
     return sum;
@@ -67,7 +86,7 @@ struct Needs {
       std::size_t each = 0;
       for (const Field field : kFields) {
         if (field == Field::carry) continue;  // An update does not use it.
-        if (part_of(field) < spilled && !is_on_device(i, field)) continue;
+        if (part_of(i, field) < spilled && !is_on_device(i, field)) continue;
         each += demands[i].element_bytes[field];
       }
       most = std::max(most, each * std::min(chunk, round_up(demands[i].elements, kBlockElements)));
@@ -80,6 +99,7 @@ struct Needs {
   std::vector<std::size_t> records;
   EnumArray<Part, std::uint64_t, kParts.size()> bytes;
   std::uint64_t largest_bytes = 0;
+  bool has_base = false;
 };
 
 /// A plan in which the parts before `spilled` are in RAM, and those after it on disk.
@@ -98,9 +118,16 @@ class Layout {
     }
     staging_ = needs.staging_slot_bytes(spilled, charged_chunk_);
     has_write_pool_ = spilled <= Part::gradient && needs.bytes[Part::gradient] > 0;
-    has_read_pool_ = spilled == Part::weight && budgets.discrete;
-    if (spilled == Part::weight && !budgets.discrete) {
+    const bool base_streams = spilled != Part::nothing && needs.bytes[Part::base] > 0;
+    has_read_pool_ = (spilled == Part::weight || base_streams) && budgets.discrete;
+    if ((spilled == Part::weight || base_streams) && !budgets.discrete) {
       least_window_ = std::min(needs.largest_bytes, kLeastWindowBytes);
+    }
+    if (least_window_ > 0 && spilled != Part::weight) {
+      // Adapters must not crowd the base's ops into tiles, nor those ops push adapters to the disk.
+      const std::uint64_t others = budgets.activation_bytes + budgets.aside_bytes[Tier::host];
+      least_window_ = std::max(least_window_,
+                               std::min(needs.largest_op_bytes(), spare(budget_bytes, others) / 2));
     }
 
     fixed_bytes_ = round_up(budgets.activation_bytes, kPageBytes) + least_window_ +
@@ -147,9 +174,8 @@ class Layout {
 
   void size_pools(Plan& plan) {
     // Room for the largest op comes first, since tiles change its rounding.
-    const std::uint64_t largest_op = needs_.largest_bytes / 4 * 5 + kPageBytes;
     std::uint64_t window = least_window_;
-    if (window > 0) window += take(largest_op - window);
+    if (window > 0) window += take(needs_.largest_op_bytes() - window);
 
     // A deep queue pays only when many chunks pass through it.
     const std::uint64_t extra_staging =
@@ -163,7 +189,7 @@ class Layout {
     if (window > 0) {
       const std::uint64_t ample =
           std::max(2 * needs_.largest_bytes + kPageBytes,
-                   std::min(needs_.bytes[Part::weight] / 8, kAmpleHostWindowBytes));
+                   std::min(needs_.weight_bytes() / 8, kAmpleHostWindowBytes));
       window += take(std::min(room_ / 4, spare(ample, window)));
       plan.window_bytes = round_down(window, kPageBytes);
     }
@@ -180,11 +206,12 @@ class Layout {
       }
       room_ -= needs_.part_bytes(i, spilled_, kept);
       for (const Field field : kFields) {
-        if (part_of(field) < spilled_ || needs_.is_on_device(i, field)) continue;
-        const std::size_t elements = part_of(field) == spilled_ ? kept : 0;
+        const Part part = needs_.part_of(i, field);
+        if (part < spilled_ || needs_.is_on_device(i, field)) continue;
+        const std::size_t elements = part == spilled_ ? kept : 0;
         plan.placements[i].memory_elements[field] = elements;
         // A field's place on disk spans all of it, so that its split can move later.
-        if (elements < demand.elements) {
+        if (elements < demand.elements && !(field == Field::weight && demand.stays_in_file())) {
           plan.bytes[Tier::disk] += round_up(demand.bytes(field), kPageBytes);
         }
       }
@@ -205,7 +232,8 @@ class Layout {
 };
 
 std::optional<Layout> best_layout(const Needs& needs, const Budgets& budgets) {
-  for (const Part spilled : {Part::nothing, Part::state, Part::gradient, Part::weight}) {
+  for (const Part spilled :
+       {Part::nothing, Part::base, Part::state, Part::gradient, Part::weight}) {
     if (Layout layout(needs, budgets, spilled); layout.fits()) return layout;
     if (!budgets.has_disk) break;
   }
@@ -227,7 +255,7 @@ std::string least_budget(const Needs& needs, Budgets budgets, bool has_disk) {
     if (bytes > 0) message += concat(format_size(bytes), " of ", what, ", ");
   };
   if (!budgets.has_disk) {
-    mention(needs.bytes[Part::weight], "weights");
+    mention(needs.weight_bytes(), "weights");
     mention(needs.bytes[Part::gradient], "gradients");
     mention(needs.bytes[Part::state], "optimizer state");
   }

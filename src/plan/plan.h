@@ -44,10 +44,15 @@ struct Demand {
   /// Adding and reserving move no home up, so that they never need room in two tiers beyond what
   /// the new plan holds. At least `mirrored`.
   Residence highest = Residence::device;
-  bool owned = true;  ///< In a sharded plan, false for a copy of what another rank updates.
+  bool owned = true;     ///< In a sharded plan, false for a copy of what another rank updates.
+  bool in_file = false;  ///< The weight lies in a model's file, which is never written.
 
   [[nodiscard]] std::uint64_t bytes(Field field) const { return elements * element_bytes[field]; }
   [[nodiscard]] bool trained() const { return element_bytes[Field::gradient] != 0; }
+  /// Whether the weight needs no swap space.
+  [[nodiscard]] bool stays_in_file() const {
+    return in_file && !trained() && element_bytes[Field::remainder] == 0;
+  }
   bool operator==(const Demand&) const = default;
 };
 

@@ -64,6 +64,7 @@ Demand Sharding::demand(const Demand& whole, const Stripe& stripe, Side side) co
   const bool has_copy = whole.element_bytes[Field::weight] > 0 && holds(side, Field::weight);
   Demand result{whole.name, side == Side::own || has_copy ? stripe.of(side, rank).count : 0};
   result.owned = side == Side::own;
+  result.in_file = whole.in_file;
   for (const Field field : kFields) {
     if (holds(side, field)) result.element_bytes[field] = whole.element_bytes[field];
   }

@@ -29,6 +29,7 @@ std::vector<Field> fields_for(int moments) {
 
 void set_types(Record& record, const TensorSpec& tensor) {
   record.dtype = tensor.dtype;
+  record.packed = tensor.packed;
   record.gradient_dtype = tensor.gradient_dtype;
   record.moment_type = moment_type_for(tensor.elements, tensor.moment_type);
   record.state_only = tensor.state_only;
@@ -45,6 +46,7 @@ Demand demand_of(const TensorSpec& tensor, std::span<const Field> fields) {
   ask_for(Field::weight);
   if (tensor.with_remainder) ask_for(Field::remainder);
   for (const Field field : fields) ask_for(field);
+  demand.in_file = !tensor.file.empty() && is_local_file(tensor.file);
   return demand;
 }
 
@@ -65,8 +67,19 @@ Record& with_weight(Record& record) {
   throw UsageError(concat(record.demand.name, " is only state, and has no weight or gradient"));
 }
 
+void check_not_packed(const Record& record) {
+  if (!record.packed) return;
+  throw UsageError(concat(record.demand.name, " is quantised or otherwise packed, so it cannot be ",
+                          "trained; freeze it, and train adapters on top"));
+}
+
+Record& trainable(Record& record) {
+  check_not_packed(record);
+  return with_weight(record);
+}
+
 void check_slice(const Record& record, const Slice& slice) {
-  const std::size_t each = element_bytes(record.dtype);
+  const std::size_t each = record.weight_bytes_each();
   check_range(record, each, slice.first_element,
               std::min(slice.elements, 2 * kMostElements) * each);
 }
@@ -75,7 +88,7 @@ void check_groups(Backend& backend, std::span<const Group> groups) {
   std::unordered_set<RecordId> seen;
   for (const Group& group : groups) {
     for (const RecordId id : group.records) {
-      const Record& record = with_weight(backend.at(id));
+      const Record& record = trainable(backend.at(id));
       if (seen.insert(id).second) continue;
       throw UsageError(concat(record.demand.name, " appears twice in one step"));
     }

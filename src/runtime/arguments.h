@@ -23,6 +23,9 @@ void check_range(const Record& record, std::size_t each, std::size_t first, std:
                  bool whole = false);
 /// Refuses a record that is only state.
 Record& with_weight(Record& record);
+void check_not_packed(const Record& record);
+/// Refuses both.
+Record& trainable(Record& record);
 void check_slice(const Record& record, const Slice& slice);
 void check_groups(Backend& backend, std::span<const Group> groups);
 

@@ -70,7 +70,7 @@ Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
   std::uint64_t op_bytes = 0;
   for (const Slice& slice : slices) {
     Record& record = *records.emplace_back(&store.at(slice.record));
-    const std::size_t each = element_bytes(record.dtype);
+    const std::size_t each = record.weight_bytes_each();
     // Another micro-batch has begun. By the time of its gradient, a lease may be held.
     if (wants_carry(record) && !record.gradient.applied) prepare_long_sums();
     fields.realize(record, Field::weight);
@@ -212,7 +212,8 @@ void Core::write(Record& record, Field field, std::size_t first, std::span<const
   reserve(settled(record, Until::saved), field);
   if (field == Field::gradient) gradients.send_held();
   const auto change = [&] { fields.write(record, field, first, bytes); };
-  field == Field::weight ? change_weight(record, change) : change();
+  const bool is_part = bytes.size() < record.demand.bytes(field);
+  field == Field::weight ? change_weight(record, is_part, change) : change();
   heap.handed_over(bytes.size());
 }
 
@@ -222,7 +223,7 @@ void Core::read_master(Record& record, std::size_t first, std::span<float> maste
 
 void Core::write_master(Record& record, std::size_t first, std::span<const float> masters) {
   reserve(settled(record, Until::saved), Field::remainder);
-  change_weight(record, [&] { fields.write_master(record, first, masters); });
+  change_weight(record, true, [&] { fields.write_master(record, first, masters); });
   heap.handed_over(masters.size_bytes());
 }
 
@@ -236,11 +237,13 @@ void Core::restore_remainder(Record& record, std::span<const std::byte> bytes,
   fields.restore_remainder(record, bytes, checksum);
 }
 
-void Core::change_weight(Record& record, const std::function<void()>& change) {
+void Core::change_weight(Record& record, bool keeps_values, const std::function<void()>& change) {
+  store.prepare_to_leave_file(record);
   Monitor::Lock lock = context->monitor.lock();
   check_not_leased(lock, record, "write a weight");
   cache.invalidate(lock, record);
   lock.unlock();
+  store.leave_file(record, keeps_values);
   change();
   lock.lock();
   record.changing = false;
@@ -303,9 +306,11 @@ Stats Core::stats() {
       const Tier tier = home.memory.on_device() ? Tier::device : Tier::host;
       stats.held_bytes[tier][home.field] += home.memory_bytes();
       stats.held_bytes[Tier::disk][home.field] += home.size_bytes - home.memory_bytes();
+      if (home.origin.file) stats.in_files_bytes += home.size_bytes - home.memory_bytes();
     }
   }
   stats.staging_bytes = ledger.current_bytes;
+  stats.staging_bytes[Tier::disk] += stats.in_files_bytes;
   for (const Field field : kFields) {
     for (const Tier tier : kTiers) stats.staging_bytes[tier] -= stats.held_bytes[tier][field];
     for (const Route route : kRoutes)

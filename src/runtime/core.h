@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -103,7 +104,9 @@ class Core final : public Backend {
   /// Makes sure that a field can be written.
   void reserve(Record& record, Field field);
   /// Runs `change`, during which the device does not copy the weight.
-  void change_weight(Record& record, const std::function<void()>& change);
+  void change_weight(Record& record, bool keeps_values, const std::function<void()>& change);
+  /// Where the weight starts from, if it has a file.
+  FilePlace open_place(const TensorSpec& spec, const Demand& demand);
   /// Plans room for carries, unless that has been tried, or a lease is in the way.
   void prepare_long_sums();
   /// After `plan` could not be carried out. False if accumulation has no part in it.
@@ -112,6 +115,7 @@ class Core final : public Backend {
   void plan_for_sums();
   void flush_trace();
 
+  std::map<std::filesystem::path, std::weak_ptr<const WeightFile>> weight_files_;
   Block transfer_memory_;
   Saver saver_;
   Plan plan_;

@@ -125,15 +125,33 @@ void Core::rearrange(const std::vector<Demand>& demands, const Plan& plan) {
   activations.attach(plan);
 }
 
+FilePlace Core::open_place(const TensorSpec& spec, const Demand& demand) {
+  if (spec.file.empty()) return {};
+  std::shared_ptr<const WeightFile> file = weight_files_[spec.file].lock();
+  if (!file || !file->is_at(spec.file)) {
+    weight_files_[spec.file] = file = std::make_shared<WeightFile>(spec.file);
+  }
+  if (demand.bytes(Field::weight) > spare(file->size_bytes(), spec.file_offset_bytes)) {
+    throw CheckpointError(concat(spec.file.string(), " ends before ", spec.name, " does"));
+  }
+  return {std::move(file), spec.file_offset_bytes};
+}
+
 std::vector<RecordId> Core::add(std::span<const TensorSpec> specs) {
   std::vector<Demand> demands = store.demands();
   std::vector<RecordId> ids;
+  std::vector<FilePlace> places;
   for (const TensorSpec& spec : specs) {
     ids.push_back(static_cast<RecordId>(demands.size()));
-    demands.push_back(demand_of(spec));
+    Demand& demand = demands.emplace_back(demand_of(spec));
+    demand.in_file = demand.stays_in_file() && context->disk != nullptr;
+    places.push_back(open_place(spec, demand));
   }
   change_plan(demands, plan_for(demands, budgets));
-  for (std::size_t i = 0; i < ids.size(); ++i) set_types(store.at(ids[i]), specs[i]);
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    set_types(store.at(ids[i]), specs[i]);
+    if (places[i].file) store.start_from(store.at(ids[i]), std::move(places[i]));
+  }
   if (device_budget_) device_budget_->tensors_added();
   return ids;
 }

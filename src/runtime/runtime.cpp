@@ -83,14 +83,17 @@ void Runtime::expect(std::span<const TensorSpec> tensors, std::optional<int> mom
 }
 
 void Runtime::reserve(std::span<const Reservation> reservations) {
-  backend_->call([&] { backend_->reserve(reservations); });
+  backend_->call([&] {
+    for (const Reservation& one : reservations) check_not_packed(backend_->at(one.record));
+    backend_->reserve(reservations);
+  });
 }
 
 void Runtime::set_moment_type(std::span<const RecordId> records, MomentType type) {
   backend_->call([&] {
     std::vector<NewMomentType> changes;
     for (const RecordId id : records) {
-      const Record& record = with_weight(backend_->at(id));
+      const Record& record = trainable(backend_->at(id));
       const MomentType suited = moment_type_for(record.demand.elements, type);
       if (suited != record.moment_type) changes.push_back({id, suited});
     }
@@ -156,7 +159,7 @@ void Runtime::drop(StashId stash) {
 void Runtime::accumulate(RecordId record, DType dtype, std::span<const std::byte> values,
                          Stream stream) {
   backend_->call([&] {
-    Record& target = with_weight(backend_->at(record));
+    Record& target = trainable(backend_->at(record));
     check_range(target, element_bytes(dtype), 0, values.size(), true);
     const Tracer::Interlude traced(backend_->compute_tracer, stream, "backward");
     backend_->accumulate(target, dtype, values, stream);
@@ -189,7 +192,7 @@ GradientInfo Runtime::gradient_info(RecordId record) {
 }
 
 void Runtime::scale_gradient(RecordId record, double factor) {
-  backend_->call([&] { backend_->scale_gradient(with_weight(backend_->at(record)), factor); });
+  backend_->call([&] { backend_->scale_gradient(trainable(backend_->at(record)), factor); });
 }
 
 void Runtime::update(std::span<const Group> groups, Stream stream) {
@@ -242,7 +245,7 @@ void Runtime::write_master(RecordId record, std::span<const float> values) {
 
 void Runtime::read_master(RecordId record, std::size_t first_element, std::span<float> values) {
   backend_->call([&] {
-    Record& source = with_weight(backend_->at(record));
+    Record& source = trainable(backend_->at(record));
     check_range(source, sizeof(float), first_element, values.size_bytes());
     backend_->read_master(source, first_element, values);
   });
@@ -251,7 +254,7 @@ void Runtime::read_master(RecordId record, std::size_t first_element, std::span<
 void Runtime::write_master(RecordId record, std::size_t first_element,
                            std::span<const float> values) {
   backend_->call([&] {
-    Record& target = with_weight(backend_->at(record));
+    Record& target = trainable(backend_->at(record));
     check_range(target, sizeof(float), first_element, values.size_bytes());
     backend_->write_master(target, first_element, values);
   });
@@ -263,7 +266,7 @@ bool Runtime::has_remainder(RecordId record) {
 
 std::uint64_t Runtime::remainder_checksum(RecordId record) {
   return backend_->call(
-      [&] { return backend_->remainder_checksum(with_weight(backend_->at(record))); });
+      [&] { return backend_->remainder_checksum(trainable(backend_->at(record))); });
 }
 
 void Runtime::restore_remainder(RecordId record, std::span<const std::byte> values,

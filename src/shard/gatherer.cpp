@@ -9,7 +9,7 @@ namespace tierflow {
 namespace {
 
 std::size_t padded_bytes(const Sharded& tensor, const Stripe& stripe, int ranks) {
-  return ranks * stripe.part_elements * element_bytes(tensor.dtype);
+  return ranks * stripe.part_elements * tensor.weight_bytes_each();
 }
 
 }  // namespace
@@ -82,7 +82,7 @@ Grant Gatherer::acquire(std::span<const Slice> slices, Stream stream,
     grant.weights.emplace_back();
     if (whole.room_bytes == 0) continue;
     const Sharded& tensor = tensors_[whole.want.tensor];
-    const std::size_t each = element_bytes(tensor.dtype);
+    const std::size_t each = tensor.weight_bytes_each();
     const std::size_t first = tensor.stripes[whole.want.first_stripe].range.first;
     grant.weights.back() =
         whole.memory.subspan((slices[i].first_element - first) * each, slices[i].elements * each);
@@ -111,7 +111,7 @@ void Gatherer::serve(std::span<const Want> wants) {
   for (const Want& want : wants) {
     Whole& whole = intern(want);
     const Sharded& tensor = tensors_[want.tensor];
-    const std::size_t each = element_bytes(tensor.dtype);
+    const std::size_t each = tensor.weight_bytes_each();
     // What another rank asks for, this one is likely to need soon.
     channel_.attempt([&] {
       if (whole.memory.empty() && !tensor.removed) policy_.place(whole);
@@ -151,7 +151,7 @@ void Gatherer::assemble(Whole& whole) {
        std::span(tensor.stripes).subspan(whole.want.first_stripe, whole.want.stripes)) {
     for (const Side side : kSides) {
       const std::size_t size_bytes =
-          stripe.of(side, sharding_.rank).count * element_bytes(tensor.dtype);
+          stripe.of(side, sharding_.rank).count * tensor.weight_bytes_each();
       if (size_bytes > 0) tensors_.copy_weight(*stripe.records[side], rest.first(size_bytes));
       rest = rest.subspan(size_bytes);
     }

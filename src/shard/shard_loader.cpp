@@ -31,7 +31,7 @@ std::span<std::byte> drop_remainders(DType type, std::span<std::byte> masters) {
 void read_own_parts(Shards& shards, const Restorer::Target& target) {
   const Sharded& tensor = shards.tensors[target.record->id];
   const Source source{tensor.id, target.field, target.keeps_remainder};
-  const std::size_t each = format::element_bytes(target.tensor->info);
+  const std::size_t each = tensor.packed ? 1 : format::element_bytes(target.tensor->info);
   for (const HeldStripe& stripe : tensor.stripes) {
     const Range own = stripe.of(Side::own, shards.sharding.rank);
     if (own.count == 0) continue;

@@ -12,6 +12,10 @@ namespace {
 std::string describe(std::span<const TensorSpec> specs) {
   std::string text;
   for (const TensorSpec& spec : specs) {
+    if (spec.packed) {
+      text += concat('\n', spec.name, " with ", spec.elements, " packed bytes");
+      continue;
+    }
     text += concat('\n', spec.name, " with ", spec.elements, " elements in ",
                    format::name_of(spec.dtype), spec.with_remainder ? ", a master" : "",
                    ", gradients in ", format::name_of(spec.gradient_dtype), " and moments of ",

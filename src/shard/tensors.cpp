@@ -46,6 +46,7 @@ void Tensors::add(std::span<const TensorSpec> specs) {
     set_types(tensor, spec);
     tensor.demand = demand_of(spec);
     for (const Field field : kFields) tensor.homes[field].field = field;
+    tensor.homes[Field::weight].blank = spec.file.empty();
     for (const Stripe& stripe : sharding_.cut(spec.elements)) tensor.stripes.push_back({stripe});
     for (HeldStripe& stripe : tensor.stripes) {
       for (const Side side : kSides) {
@@ -55,6 +56,10 @@ void Tensors::add(std::span<const TensorSpec> specs) {
                          part.element_bytes[Field::remainder] > 0, tensor.moment_type,
                          spec.state_only});
         firsts.push_back(stripe.of(side, sharding_.rank).first);
+        parts.back().packed = spec.packed;
+        parts.back().file = spec.file;
+        parts.back().file_offset_bytes =
+            spec.file_offset_bytes + firsts.back() * tensor.weight_bytes_each();
         places.push_back(&stripe.records[side]);
       }
     }
@@ -150,7 +155,7 @@ void Tensors::for_each_own(const Sharded& tensor, const std::function<void(Recor
 void Tensors::copy_weight(RecordId record, std::span<std::byte> to) {
   Device& device = *core_.context->device;
   const Stream stream = device.upload_stream();
-  const std::size_t each = core_.call([&] { return element_bytes(core_.store.at(record).dtype); });
+  const std::size_t each = core_.call([&] { return core_.store.at(record).weight_bytes_each(); });
   // Half of the local window, so that the next slice is on its way meanwhile.
   const std::size_t tile_bytes = local.tile_bytes();
   const std::size_t slice_bytes =

@@ -104,7 +104,7 @@ void Values::publish(const Sharded& tensor, Range stripes) {
   if (tensor.state_only) return;
   channel_.attempt([&] { gatherer_.invalidate(tensor.id); });
   if (!sharding_.holds(Side::before, Field::weight)) return;
-  const std::size_t each = element_bytes(tensor.dtype);
+  const std::size_t each = tensor.weight_bytes_each();
   for (const HeldStripe& stripe : std::span(tensor.stripes).subspan(stripes.first, stripes.count)) {
     const Bytes cells =
         wire_.bucket(Wire::Bucket::relay_out).first(sharding_.ranks * stripe.part_elements * each);
@@ -130,8 +130,9 @@ void Values::write_copy(RecordId id, ConstBytes on_device) {
   const bool is_done = core_.call([&] {
     Record& record = core_.store.at(id);
     Home& home = record.homes[Field::weight];
-    each = element_bytes(record.dtype);
+    each = record.weight_bytes_each();
     if (!home.memory.on_device()) return false;
+    core_.store.leave_file(record, false);
     // The device uses a copy on this stream alone.
     Device& device = *core_.context->device;
     device.copy_in(device.upload_stream(), home.memory.bytes(), on_device);

@@ -46,6 +46,7 @@ Disk::Disk(const Config& config, std::unique_ptr<nvme::Engine> engine, Ledger& l
       engine = std::move(choice.engine);
     }
     engine_name_ = engine->name();
+    engine_ = engine.get();
     setting = "nvme";
     file_ = std::make_unique<nvme::SwapFile>(config.nvme, std::move(engine), io.block_bytes);
   } catch (const std::exception& error) {
@@ -98,12 +99,17 @@ void Disk::grow_by(std::uint64_t size_bytes) {
 
 void Disk::submit(const Transfer& transfer, std::function<void(std::exception_ptr)> done) {
   ledger_.moved(route_of(transfer), transfer.field, transfer.buffer.size());
-  file_->submit(transfer.direction, transfer.offset_bytes, transfer.buffer,
-                [this, transfer, start = Clock::now(),
-                 done = std::move(done)](const std::exception_ptr& error) {
-                  trace(transfer, start);
-                  done(error ? explain(transfer, error) : nullptr);
-                });
+  auto ended = [this, transfer, start = Clock::now(),
+                done = std::move(done)](std::exception_ptr error) {
+    trace(transfer, start);
+    if (error && transfer.file == nullptr) error = explain(transfer, error);
+    done(std::move(error));
+  };
+  if (transfer.file != nullptr) {
+    transfer.file->submit(*engine_, transfer.offset_bytes, transfer.buffer, std::move(ended));
+  } else {
+    file_->submit(transfer.direction, transfer.offset_bytes, transfer.buffer, std::move(ended));
+  }
 }
 
 void Disk::trace(const Transfer& transfer, Clock::time_point start) const {
@@ -117,7 +123,11 @@ void Disk::run(const Transfer& transfer) {
   ledger_.moved(route_of(transfer), transfer.field, transfer.buffer.size());
   try {
     const Clock::time_point start = Clock::now();
-    file_->transfer(transfer.direction, transfer.offset_bytes, transfer.buffer);
+    if (transfer.file != nullptr) {
+      transfer.file->read(transfer.offset_bytes, transfer.buffer);
+    } else {
+      file_->transfer(transfer.direction, transfer.offset_bytes, transfer.buffer);
+    }
     trace(transfer, start);
   } catch (const std::system_error&) {
     std::rethrow_exception(explain(transfer, std::current_exception()));

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "store/ledger.h"
+#include "store/weight_file.h"
 #include "tierflow/config.h"
 #include "tierflow/nvme/swap_file.h"
 #include "trace/tracer.h"
@@ -28,6 +29,8 @@ class Disk {
     std::optional<Field> field;  ///< None for an activation.
     std::uint64_t offset_bytes = 0;
     std::span<std::byte> buffer;
+    /// If set, a read is from this file in place of the swap file, at any offset.
+    const WeightFile* file = nullptr;
   };
 
   /// A null `engine` means the one that `config` names. Throws `ConfigError`.
@@ -60,6 +63,7 @@ class Disk {
   std::map<std::uint64_t, std::uint64_t> holes_;  ///< Sizes by offset. None touches another.
   std::uint64_t free_bytes_ = 0;
   std::string engine_name_;
+  nvme::Engine* engine_ = nullptr;  ///< The swap file owns it.
   std::unique_ptr<nvme::SwapFile> file_;
 };
 

@@ -49,6 +49,15 @@ void HomeIo::store(const Home& home, std::size_t first_byte, std::span<const std
   }
 }
 
+void HomeIo::fill(const Home& home, const FilePlace& from, std::size_t first_byte,
+                  std::size_t end_byte) {
+  for (std::size_t at = first_byte; at < end_byte; at += spare(0).size()) {
+    const std::span<std::byte> part = spare(0).first(std::min(spare(0).size(), end_byte - at));
+    from.file->read(from.offset_bytes + at, part);
+    store(home, at, part);
+  }
+}
+
 void HomeIo::copy(const Home& from, const Home& to) {
   const bool goes_up = to.memory.on_device();
   if (const Home& host = goes_up ? from : to;

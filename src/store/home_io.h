@@ -19,6 +19,8 @@ class HomeIo {
 
   void load(const Home& home, std::size_t first_byte, std::span<std::byte> values);
   void store(const Home& home, std::size_t first_byte, std::span<const std::byte> values);
+  /// Stores the same range of a weight that lies in a file.
+  void fill(const Home& home, const FilePlace& from, std::size_t first_byte, std::size_t end_byte);
   /// One of the two is on the device.
   void copy(const Home& from, const Home& to);
 

@@ -31,6 +31,8 @@ struct Home {
   Block memory;  ///< The leading bytes. The rest is on disk.
   /// The place on disk spans the whole field, so the split between RAM and disk can move.
   std::optional<std::uint64_t> disk_offset_bytes;
+  /// Of a weight that equals a range of a model's file. Reads go there, and nothing may write.
+  FilePlace origin{};
   /// The bytes mean nothing: the field is zero, or for a remainder, the master equals the weight.
   bool blank = true;
   Hazards hazards;         ///< Of `memory`. A weight's are under the monitor.
@@ -41,6 +43,9 @@ struct Home {
   /// `first_byte` and `pages` are aligned to pages.
   [[nodiscard]] Disk::Transfer transfer(nvme::Direction direction, std::size_t first_byte,
                                         std::span<std::byte> pages) const {
+    if (origin.file && direction == nvme::Direction::read) {
+      return {direction, tensor, field, origin.offset_bytes + first_byte, pages, origin.file.get()};
+    }
     return {direction, tensor, field, disk_offset_bytes.value() + first_byte, pages};
   }
 };
@@ -64,6 +69,7 @@ struct Record {
   DType gradient_dtype = DType::fp32;
   MomentType moment_type = MomentType::fp32;
   bool state_only = false;
+  bool packed = false;            ///< Its elements are bytes, and it has only a weight.
   std::size_t first_element = 0;  ///< Of a shard, in its tensor.
   Demand demand;
   Residence residence = Residence::host;
@@ -83,13 +89,16 @@ struct Record {
   /// The size of a field's element, whether or not the field is reserved.
   [[nodiscard]] std::size_t bytes_each(Field field) const {
     if (state_only) return value_bytes(field);
+    if (packed) return value_bytes(field);
     return field_bytes(field, dtype, gradient_dtype, moment_type);
   }
   /// The same, as callers and checkpoints see it.
   [[nodiscard]] std::size_t value_bytes(Field field) const {
     if (state_only && field != Field::moment1) return 0;
+    if (packed) return field == Field::weight ? 1 : 0;
     return field_bytes(field, dtype, gradient_dtype);
   }
+  [[nodiscard]] std::size_t weight_bytes_each() const { return packed ? 1 : element_bytes(dtype); }
   [[nodiscard]] bool is_narrowed(Field field) const {
     return bytes_each(field) != value_bytes(field);
   }

@@ -51,6 +51,7 @@ void Store::apply(std::span<const Demand> demands, const Plan& plan) {
     for (const Field field : kFields) record.homes[field] = {record.demand.name, field};
   }
 
+  leave_files(demands);
   const std::vector<Move> moves = moves_for(demands, plan);
   find_disk_space(moves);
   for (const Move& move : moves) shrink(move);
@@ -67,6 +68,47 @@ void Store::apply(std::span<const Demand> demands, const Plan& plan) {
   context_.device->drain();
 }
 
+void Store::start_from(Record& record, FilePlace place) {
+  Home& home = record.homes[Field::weight];
+  const std::size_t size_bytes = record.demand.in_file ? home.memory_bytes() : home.size_bytes;
+  io_.fill(home, place, 0, size_bytes);
+  home.blank = false;
+  if (record.demand.in_file) home.origin = std::move(place);
+}
+
+void Store::prepare_to_leave_file(Record& record) {
+  Home& home = record.homes[Field::weight];
+  if (home.origin.file && home.memory_bytes() < home.size_bytes && !home.disk_offset_bytes) {
+    home.disk_offset_bytes = context_.disk->allocate(round_up(home.size_bytes, kPageBytes));
+  }
+}
+
+void Store::leave_file(Record& record, bool keeps_values) {
+  Home& home = record.homes[Field::weight];
+  prepare_to_leave_file(record);
+  record.demand.in_file = false;
+  const FilePlace place = std::exchange(home.origin, {});
+  if (place.file && keeps_values) io_.fill(home, place, home.memory_bytes(), home.size_bytes);
+}
+
+void Store::leave_files(std::span<const Demand> demands) {
+  std::vector<Record*> leaving;
+  std::uint64_t swap_bytes = 0;
+  for (Record& record : records_) {
+    const Home& home = record.homes[Field::weight];
+    if (!record.demand.in_file || record.id >= demands.size()) continue;
+    if (demands[record.id].bytes(Field::weight) == 0) continue;
+    const bool is_in_memory = home.memory_bytes() == home.size_bytes;
+    // One that is whole in memory has lost nothing with its file.
+    const bool is_lost = is_in_memory && home.origin.file && home.origin.file->changed();
+    if (demands[record.id].stays_in_file() && !is_lost) continue;
+    leaving.push_back(&record);
+    if (!is_in_memory) swap_bytes += round_up(home.size_bytes, kPageBytes);
+  }
+  if (swap_bytes > 0) context_.disk->reserve(swap_bytes);
+  for (Record* record : leaving) leave_file(*record, true);
+}
+
 std::vector<Store::Move> Store::moves_for(std::span<const Demand> demands, const Plan& plan) {
   std::vector<Move> moves;
   for (Record& record : records_) {
@@ -79,7 +121,8 @@ std::vector<Store::Move> Store::moves_for(std::span<const Demand> demands, const
     for (const Field field : kFields) {
       moves.push_back({&record.homes[field], demand.bytes(field),
                        placement.memory_elements[field] * demand.element_bytes[field],
-                       kind_of(placement.residence, field)});
+                       kind_of(placement.residence, field),
+                       field == Field::weight && record.demand.in_file});
     }
   }
   return moves;
@@ -87,7 +130,8 @@ std::vector<Store::Move> Store::moves_for(std::span<const Demand> demands, const
 
 void Store::find_disk_space(std::span<const Move> moves) {
   const auto needed_bytes = [](const Move& move) {
-    const bool needs = move.memory_bytes < move.size_bytes && !move.home->disk_offset_bytes;
+    const bool needs =
+        move.memory_bytes < move.size_bytes && !move.home->disk_offset_bytes && !move.in_file;
     return needs ? round_up(move.size_bytes, kPageBytes) : 0;
   };
   std::uint64_t total_bytes = 0;
@@ -112,7 +156,7 @@ void Store::shrink(const Move& move) {
   }
   home.size_bytes = move.size_bytes;
   if (home.memory.on_device() || move.memory_bytes >= home.memory_bytes()) return;
-  if (!home.blank) {
+  if (!home.blank && !home.origin.file) {
     context_.disk->run(home.transfer(nvme::Direction::write, move.memory_bytes,
                                      home.memory.pages().subspan(move.memory_bytes)));
   }
@@ -130,7 +174,7 @@ void Store::change_tiers(std::span<const Move> moves, std::uint64_t device_bytes
     Home& home = *move.home;
     const bool goes_up = move.kind == Block::Kind::device;
     if (home.size_bytes == 0 || home.memory.on_device() == goes_up) continue;
-    if (home.blank) {
+    if (home.blank || (home.origin.file && !goes_up)) {
       home.memory = {};
     } else {
       (goes_up ? ups : downs).push_back(&move);

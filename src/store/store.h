@@ -29,6 +29,14 @@ class Store {
   /// taken. After a `CapacityError` nothing is lost, and the previous plan can be applied again.
   void apply(std::span<const Demand> demands, const Plan& plan);
 
+  /// Gives a new record's weight the bytes at `place`, of which it reads what it has to hold.
+  void start_from(Record& record, FilePlace place);
+  /// Takes the swap space that `leave_file` needs, or throws `CapacityError`.
+  void prepare_to_leave_file(Record& record);
+  /// Lets the weight be written. Nothing may read it meanwhile. What is on disk goes to the swap
+  /// file if it `keeps_values`.
+  void leave_file(Record& record, bool keeps_values);
+
  private:
   /// Where one home is to be.
   struct Move {
@@ -36,8 +44,10 @@ class Store {
     std::size_t size_bytes;
     std::size_t memory_bytes;
     Block::Kind kind;
+    bool in_file = false;  ///< It needs no swap space.
   };
 
+  void leave_files(std::span<const Demand> demands);
   std::vector<Move> moves_for(std::span<const Demand> demands, const Plan& plan);
   void find_disk_space(std::span<const Move> moves);
   void shrink(const Move& move);

@@ -73,6 +73,19 @@ TEST(Plan, RamGoesToTrainedWeightsThenFrozenOnesThenGradients) {
   EXPECT_EQ(in_ram(2600, 10, Field::moment1), 0);
 }
 
+TEST(Plan, AdaptersGetRamBeforeTheirBaseAndAFileSparesTheSwapSpace) {
+  std::vector demands(40, Demand{.name = "base", .elements = 50 * kMiB, .element_bytes = {{1}}});
+  demands.resize(50, trained_bf16(kMiB));
+  for (const bool in_file : {false, true}) {
+    for (Demand& demand : demands) demand.in_file = in_file;
+    const Plan plan = make_plan(demands, host_only(512 * kMiB, true));
+    EXPECT_EQ(plan.placements.back().memory_elements[Field::moment2], kMiB);
+    EXPECT_EQ(plan.placements.front().memory_elements[Field::weight], 50 * kMiB);
+    EXPECT_GT(plan.window_bytes, 50 * kMiB);
+    EXPECT_EQ(plan.bytes[Tier::disk] == 0, in_file);
+  }
+}
+
 /// Bytes over the link and to and from the disk, in a step without accumulation.
 std::pair<std::uint64_t, std::uint64_t> traffic(std::span<const Demand> demands, const Plan& plan) {
   std::uint64_t link = 0;
@@ -129,7 +142,7 @@ TEST(Plan, MoreMemoryNeverGivesMoreTrafficAndNoBudgetIsPassed) {
     std::vector<Demand> demands(1 + random() % 12);
     for (Demand& demand : demands) {
       demand = trained_bf16(random() >> (64 - bits + (random() % 3 == 0 ? 8 : 0)));
-      if (random() % 4 == 0) demand.element_bytes = {{2}};
+      if (random() % 4 < (seed % 5 < 2 ? 3U : 1U)) demand.element_bytes = {{2}};
     }
     const Tier varied = seed % 3 == 0 ? Tier::device : Tier::host;
     std::uint64_t least = UINT64_MAX;

@@ -14,11 +14,12 @@ import torch
 
 from tierflow._checkpoint import files, libraries
 from tierflow._checkpoint.entries import entries_of
+from tierflow._checkpoint.merged import Made, merged_entries
 from tierflow._checkpoint.stored import TYPE_NAMES, TYPES, Path, Stored, rounded
 from tierflow._config.settings import parse_dtype
 from tierflow._core import CheckpointError
 from tierflow._offload.members import members_of
-from tierflow._params.foreign import packed_in
+from tierflow._params.foreign import needing_fp32_in, packed_in
 from tierflow._params.materialize import push
 from tierflow._params.parameters import record_of
 from tierflow._runtime.sources import CPU
@@ -38,30 +39,44 @@ class _Source:
 
 
 def export(
-    source: torch.nn.Module | Path, folder: Path, *, dtype: str | torch.dtype | None = None
+    source: torch.nn.Module | Path,
+    folder: Path,
+    *,
+    dtype: str | torch.dtype | None = None,
+    merge: bool = False,
 ) -> None:
     """Writes the weights of a model or a checkpoint as `save_pretrained` would. Replaces nothing.
 
     `dtype` defaults to each parameter's compute type. "fp32" gives the masters. All ranks of a
     model call, and rank 0 writes. What would not load back as the same model is refused.
+
+    `merge=True` writes a model's quantised weights unpacked, and with its active LoRA adapters
+    added. `dtype` then defaults to that of its configuration. The model stays as it is.
     """
     members = members_of(source) if isinstance(source, torch.nn.Module) else []
     if not members:
-        export_alone(source, folder, dtype)
+        export_alone(source, folder, dtype, merge)
         return
     with torch.no_grad():
         for parameter in members[0].session.parameters():
             if record := record_of(parameter):
                 push(parameter, record)
-    members[0].session.ranks.on_first(lambda: export_alone(source, folder, dtype))
+    members[0].session.ranks.on_first(lambda: export_alone(source, folder, dtype, merge))
 
 
 def export_alone(
-    source: torch.nn.Module | Path, folder: Path, dtype: str | torch.dtype | None = None
+    source: torch.nn.Module | Path,
+    folder: Path,
+    dtype: str | torch.dtype | None = None,
+    merge: bool = False,
 ) -> None:
     wanted, folder = parse_dtype("dtype", dtype), pathlib.Path(os.path.expanduser(folder))
-    is_model = isinstance(source, torch.nn.Module)
-    origin = _of_model(source, wanted) if is_model else _of_checkpoint(source, wanted)  # type: ignore[arg-type]
+    if isinstance(source, torch.nn.Module):
+        origin = (_of_merged if merge else _of_model)(source, wanted)
+    elif merge:
+        raise CheckpointError(f"merge=True needs a model; load {source} into its own first")
+    else:
+        origin = _of_checkpoint(source, wanted)
     for name in (*folder.glob("config.json"), *folder.glob(f"{origin.format.stem}*.safetensors*")):
         raise CheckpointError(f"{name} exists; export to a new folder")
 
@@ -110,7 +125,9 @@ def _of_model(model: torch.nn.Module, dtype: torch.dtype | None) -> _Source:
     if reason := form.refusal():
         _refuse(reason)
     if packed := packed_in(model):
-        _refuse(f"only its quantiser can write {min(packed)}; use save_pretrained")
+        _refuse(
+            f"only its quantiser can write {min(packed)}; pass merge=True, or use save_pretrained"
+        )
     layouts = {}
     for key, one in tensors.items():
         if isinstance(one, torch.Tensor):
@@ -127,6 +144,34 @@ def _of_model(model: torch.nn.Module, dtype: torch.dtype | None) -> _Source:
 
     _checked_skeleton(layouts, form)
     return _Source(layouts, read, form, model)
+
+
+def _of_merged(model: torch.nn.Module, dtype: torch.dtype | None) -> _Source:
+    base, entries = merged_entries(uncompiled(model))
+    description = libraries.describe(base, entries)
+    description.pop("adapters", None)
+    form = libraries.Format(description, type(base))
+    form.forget_quantiser_and_lost_ties(base)
+    dtype = dtype or getattr(getattr(base, "config", None), "dtype", None) or torch.bfloat16
+    wide = needing_fp32_in(base, dtype)
+
+    def layout_of(one: torch.Tensor | Made) -> torch.Tensor:
+        own = torch.float32 if id(one) in wide else dtype
+        if isinstance(one, torch.Tensor):
+            own = (
+                own
+                if isinstance(one, torch.nn.Parameter) and one.is_floating_point()
+                else one.dtype
+            )
+        return torch.empty(one.shape, dtype=own, device="meta")
+
+    def read(key: str) -> torch.Tensor:
+        values = one.make() if isinstance(one := entries[key], Made) else one
+        return torch.empty_like(layouts[key], device=CPU).copy_(values)
+
+    layouts = {key: layout_of(one) for key, one in entries.items()}
+    # The model itself would write the names of a quantised checkpoint.
+    return _Source(layouts, read, form, _checked_skeleton(layouts, form) or base)
 
 
 def _of_checkpoint(path: Path, dtype: torch.dtype | None) -> _Source:

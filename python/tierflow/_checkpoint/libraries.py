@@ -74,12 +74,22 @@ class Format:
         """Why the folder would not load as this model, as far as the description tells."""
         if self.description.get("adapters"):
             return (
-                "it has PEFT adapters; export what merge_and_unload() returns, or write the "
-                "adapters with save_pretrained"
+                "it has PEFT adapters; export the model with merge=True, or what "
+                "merge_and_unload() returns, or write the adapters with save_pretrained"
             )
         if self._own.get("config", {}).get("quantization_config"):
-            return "it is quantised; write it with save_pretrained"
+            return "it is quantised; export the model with merge=True, or write it with save_pretrained"
         return None
+
+    def forget_quantiser_and_lost_ties(self, model: Module) -> None:
+        """For a merge. An adapter on one of two tied weights parts them."""
+        config = self._own.get("config", {})
+        for one in (config, *(value for value in config.values() if isinstance(value, dict))):
+            for key in ("quantization_config", "_is_quantized", "_pre_quantization_dtype"):
+                one.pop(key, None)
+            is_untied = not self.skipped >= set(getattr(model, "all_tied_weights_keys", ()))
+            if is_untied and (one is config or "tie_word_embeddings" in one):
+                one["tie_word_embeddings"] = False
 
     def configurations(self, dtype: torch.dtype) -> dict[str, Any]:
         files = {

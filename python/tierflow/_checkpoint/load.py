@@ -15,6 +15,7 @@ from tierflow._checkpoint.stored import (
     Path,
     Stored,
     as_list,
+    named,
     optimizer_kind,
     rounded,
 )
@@ -45,7 +46,7 @@ def load(path: Path, model: torch.nn.Module, optimizer: Optimizers = None) -> An
 
         moments = {record: key for state in states for record, key in state.streamed.items()}
         records = [
-            record.named(one.key, moments.pop(record, None) is not None, one.has_master)
+            named(record, one.key, moments.pop(record, None) is not None, one.has_master)
             for record, one in weights.streamed.items()
         ]
         records += [record.named(key, True, False, False) for record, key in moments.items()]
@@ -121,8 +122,10 @@ class _Weights:
             self._state[key] = rounded(stored.read(entry["tensor"]), tensor.dtype)
             return
         has_master = is_master(saved, tensor) and (self._resumes or tensor.requires_grad)
+        has_master = has_master and not record.is_packed
+        streamed = (tensor.dtype,) if record.is_packed else (torch.float32, tensor.dtype)
         weight = _Weight(tensor, entry["tensor"], has_master)
-        if tensor.is_contiguous() and saved.dtype in (torch.float32, tensor.dtype):
+        if tensor.is_contiguous() and saved.dtype in streamed:
             self.streamed[record] = weight
         else:
             weight.values = stored.read(weight.key)

@@ -17,6 +17,7 @@ from tierflow._checkpoint.stored import (
     Optimizers,
     Path,
     as_list,
+    named,
     optimizer_kind,
 )
 from tierflow._core import Field, UsageError
@@ -101,7 +102,7 @@ def save_chosen(
         contents.store(DESCRIPTION, torch.frombuffer(text, dtype=torch.uint8))
 
     records = [
-        record.named(key, record in contents.with_state, True, record in contents.with_weight)
+        named(record, key, record in contents.with_state, True, record in contents.with_weight)
         for record, key in contents.streamed.items()
     ]
     others = [
@@ -117,9 +118,9 @@ def save_chosen(
 
 
 def may_have_changed(tensor: torch.Tensor) -> bool:
-    if not isinstance(tensor, torch.nn.Parameter):
-        return True
     record = record_of(tensor)
+    if record is None and not isinstance(tensor, torch.nn.Parameter):
+        return True
     if record is None or not isinstance(tensor, Handle):
         return tensor.is_floating_point()  # Nothing tells of a write to a real tensor.
     push(tensor, record)
@@ -200,7 +201,7 @@ class _Contents:
         if (record := record_of(tensor)) is None:
             return self.store(key, tensor)
         push(tensor, record)
-        if tensor.is_contiguous():
+        if tensor.is_contiguous() and tensor.dtype in TYPE_NAMES:
             self.streamed[record] = key
             self.with_weight.add(record)
             return key

@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -14,6 +14,7 @@ import torch
 
 from tierflow._checkpoint.entries import replaced
 from tierflow._checkpoint.files import bytes_of
+from tierflow._params.formats import is_wrapper
 from tierflow._runtime.sources import CPU
 from tierflow._tensor.handle import Handle, real_copy, source_of
 
@@ -34,7 +35,7 @@ def file_backed(value: Value, folder: Folder) -> Value:
     """Handles in nested dicts and lists become pages of the file, and tied ones stay tied."""
     handles = _handles_in(value)
     real = in_a_file(_read(handles), folder, roomy_swap_folders(handles.values()))
-    return replaced(value, lambda one: real[_identity(one)] if isinstance(one, Handle) else one)  # type: ignore[no-any-return]
+    return _with_handles(value, lambda one: real[_identity(one)])  # type: ignore[no-any-return]
 
 
 def read_along(value: Any) -> None:
@@ -111,10 +112,19 @@ def _remove(path: Path, owner: int) -> None:
 
 def _handles_in(value: Any) -> dict[Hashable, Handle]:
     found: dict[Hashable, Handle] = {}
-    replaced(
-        value, lambda one: found.setdefault(_identity(one), one) if isinstance(one, Handle) else one
-    )
+    _with_handles(value, lambda one: found.setdefault(_identity(one), one))
     return found
+
+
+def _with_handles(value: Any, replace: Callable[[Handle], torch.Tensor]) -> Any:
+    def visit(one: Any) -> Any:
+        if isinstance(one, torch.Tensor) and is_wrapper(one):
+            names, context = one.__tensor_flatten__()  # type: ignore[attr-defined]
+            inner = {name: visit(getattr(one, name)) for name in names}
+            return type(one).__tensor_unflatten__(inner, context, one.shape, one.stride())  # type: ignore[attr-defined]
+        return replace(one) if isinstance(one, Handle) else one
+
+    return replaced(value, visit)
 
 
 def _read(handles: dict[Hashable, Handle]) -> Iterator[tuple[Hashable, torch.Tensor]]:

@@ -11,7 +11,7 @@ import torch
 from tierflow import _core
 from tierflow._checkpoint import values
 from tierflow._core import CheckpointError, Error
-from tierflow._runtime.record import DTYPES
+from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.sources import CPU, buffer
 
 Path = str | os.PathLike[str]
@@ -29,6 +29,14 @@ TYPES = {
     "C64": torch.complex64,
 }
 TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
+
+
+def named(record: Record, key: str, *contents: bool) -> _core.NamedRecord:
+    """`Record.named`, with the type that a packed one has in the files."""
+    entry = record.named(key, *contents)
+    if record.is_packed:
+        entry.packed_dtype = TYPE_NAMES[record.dtype]
+    return entry
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tierflow._integrations.quantisers import taking_new_weights
 from tierflow._params.parameters import member_of
 from tierflow._runtime.sources import CPU
 from tierflow._tensor.handle import Handle, real_copy, source_of
@@ -41,10 +42,12 @@ def unload(stock: Any, tuner: Any, merge: bool = True, *args: Any, **options: An
     config: Any = getattr(tuner.model, "config", None)
     tied = merge and getattr(config, "tie_word_embeddings", False)
     if not tied or not any(map(member_of, tuner.model.parameters())):
-        return stock(tuner, merge, *args, **options)
+        with taking_new_weights(tuner.model):
+            return stock(tuner, merge, *args, **options)
     config.tie_word_embeddings = False
     try:
-        model = stock(tuner, merge, *args, **options)
+        with taking_new_weights(tuner.model):
+            model = stock(tuner, merge, *args, **options)
     finally:
         config.tie_word_embeddings = True
     layers = model.get_input_embeddings(), model.get_output_embeddings()

@@ -16,6 +16,7 @@ from tierflow._integrations import (
     lightning,
     peft,
     pytorch,
+    quantisers,
     save_pretrained,
     stock_trainer,
 )
@@ -55,6 +56,9 @@ TABLE: list[Patch | Hook] = [
         on_offload=hub_kernels.swap_for_the_device,
     ),
     Patch(_MODELS, "safe_open", ""),
+    Patch(_MODELS, "get_hf_quantizer", "config quantization_config device_map"),
+    Patch(_MODELS, "caching_allocator_warmup", "model"),
+    Patch(_MODELS, "PreTrainedModel.dequantize", "self", quantisers.replacing_weights),
     Patch(
         _MODELS,
         "PreTrainedModel.save_pretrained",
@@ -126,6 +130,8 @@ TABLE: list[Patch | Hook] = [
         peft.unload,
         entry="BaseTuner.merge_and_unload",
     ),
+    Patch(_TUNERS, "BaseTuner.merge_adapter", "self", quantisers.replacing_weights),
+    Patch(_TUNERS, "BaseTuner.unmerge_adapter", "self", quantisers.replacing_weights),
     Patch(
         "diffusers.models.modeling_utils",
         "ModelMixin.save_pretrained",

@@ -1,5 +1,6 @@
 """Takes parameters over while their model is still being built."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -16,15 +17,18 @@ from tierflow._config.settings import Config
 from tierflow._core import UsageError
 from tierflow._offload.members import join, settle
 from tierflow._offload.ranks import attach, check_alike
-from tierflow._params import blocks
+from tierflow._params import blocks, formats
 from tierflow._params.adopt import adopt
 from tierflow._params.candidates import (
     Candidate,
     compute_types,
     excluded_in,
     find_candidates,
+    in_order,
     is_plain,
+    merge_aliases,
 )
+from tierflow._params.packed import find_packed, finish_packed, packed_of
 from tierflow._params.parameters import EXCLUDED, member_of, record_of
 from tierflow._patching import during
 from tierflow._runtime.record import DTYPES, Record
@@ -67,6 +71,8 @@ class Builder:
         # By id, since a module that is half built may raise when it is asked for any attribute.
         self.modules: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._waiting = WeakIdKeyDictionary()  # Parameters, with their names.
+        # Layers with packed weights, which move once the next layer has begun.
+        self._layers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._arrived_bytes = 0
         self._thread = threading.get_ident()
         # Each batch plans again, and is outside the budgets until then.
@@ -108,7 +114,11 @@ class Builder:
                 check_alike(member.session, model)
                 for batch in self._batches(self._to_convert(model, excluded)):
                     adopt(member, batch)
-                adopt(member, find_candidates(model, member.config, excluded))
+                packed = find_packed(model, excluded)
+                self.adopt(
+                    in_order(model, find_candidates(model, member.config, excluded) + packed)
+                )
+                finish_packed(member, model, excluded)
                 attach(member, model)
                 blocks.attach(member, model)
                 _patching.adapt(model)
@@ -129,6 +139,17 @@ class Builder:
             record.changed = True
         member.session.make_room()
 
+    def take_all(self) -> None:
+        """In place of `finish`, for a model that was offloaded before."""
+        self._adopt_waiting(Module())
+
+    def adopt(self, candidates: list[Candidate]) -> None:
+        adopt(self.member, candidates)
+
+    def cost_bytes(self, tensor: torch.Tensor) -> int:
+        """What it counts for in a batch."""
+        return tensor.nbytes
+
     def name_of(self, module: Module, name: str) -> str:
         return f"{type(module).__name__}.{name}"
 
@@ -140,15 +161,21 @@ class Builder:
         if parameter is None or threading.get_ident() != self._thread:
             return
         self.modules[id(module)] = module
-        if not is_plain(parameter) or parameter.is_meta or member_of(parameter) is not None:
+        if parameter.is_meta or member_of(parameter) is not None:
             return
-        if parameter.dtype not in DTYPES or parameter.numel() == 0:
+        is_packed = formats.is_packed(parameter)
+        if not (is_packed or (is_plain(parameter) and parameter.dtype in DTYPES)):
+            return
+        if parameter.numel() == 0:
             return
         full_name = self.name_of(module, name)
         if self._arrived_bytes >= self._batch_bytes and parameter not in self._waiting:
             self._adopt_waiting(module)
-        self._waiting[parameter] = full_name
-        self._arrived_bytes += parameter.nbytes
+        if is_packed:
+            self._layers[id(module)] = module
+        else:
+            self._waiting[parameter] = full_name
+        self._arrived_bytes += self.cost_bytes(parameter)
 
     def _adopt_waiting(self, growing: Module) -> None:
         newest = {
@@ -166,9 +193,22 @@ class Builder:
         ]
         for candidate in ready:
             del self._waiting[candidate.values]
-        self._arrived_bytes = sum(one.nbytes for one in self._waiting if id(one) in newest)
+        self._arrived_bytes = sum(
+            self.cost_bytes(one) for one in self._waiting if id(one) in newest
+        )
+        layers = [self._layers.pop(key) for key in list(self._layers) if key != id(growing)]
         with torch.inference_mode(False), torch.no_grad():
-            adopt(self.member, ready)
+            packed = [
+                one
+                for layer in layers
+                if formats.unknown_format(layer) is None
+                for one in packed_of(layer, functools.partial(self.name_of, layer))
+            ]
+            self.adopt(ready + merge_aliases(packed))
+            for layer in layers:
+                formats.settle_on(layer, self.member.session.device)
+            if packed:
+                self.member.session.aliases.settle()
 
     def _to_convert(self, model: Module, excluded: set[int]) -> list[Candidate]:
         candidates: dict[Record, Candidate] = {}
@@ -178,6 +218,8 @@ class Builder:
             if record is None or record.member is not self.member or parameter in EXCLUDED:
                 continue
             record.name = name
+            if record.is_packed:
+                continue
             candidate = candidates.setdefault(
                 record, Candidate.of(name, parameter, self.member.config, type_of(parameter))
             )

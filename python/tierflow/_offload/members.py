@@ -8,6 +8,7 @@ import torch
 from tierflow._config.settings import OF_THE_MODEL, Config
 from tierflow._core import ConfigError, UsageError
 from tierflow._params.backward import Passes
+from tierflow._params.formats import named_hidden_parts
 from tierflow._params.loans import Loans
 from tierflow._params.parameters import member_of
 from tierflow._runtime.session import Member, Session
@@ -44,7 +45,11 @@ def join(config: Config, origin: torch.device) -> Member:
 def members_of(model: torch.nn.Module) -> list[Member]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    return [member for member in dict.fromkeys(map(member_of, model.parameters())) if member]
+    members = [member for member in dict.fromkeys(map(member_of, model.parameters())) if member]
+    if members:
+        return members
+    others = (*model.buffers(), *(one for _, one in named_hidden_parts(model)))
+    return [member for member in dict.fromkeys(map(member_of, others)) if member]
 
 
 def all_members(model: torch.nn.Module) -> list[Member]:

@@ -12,10 +12,13 @@ from tierflow._offload.originals import out_of_the_way
 from tierflow._offload.ranks import attach, check_alike
 from tierflow._params import blocks
 from tierflow._params.adopt import adopt
-from tierflow._params.candidates import excluded_in, find_candidates
+from tierflow._params.candidates import excluded_in, find_candidates, in_order
+from tierflow._params.formats import awaits_quantising, named_hidden_parts
 from tierflow._params.gradients import forget_gradient
+from tierflow._params.packed import find_packed, finish_packed
 from tierflow._params.parameters import make_plain, member_of
 from tierflow._runtime.session import Member
+from tierflow._runtime.sources import CPU
 from tierflow._stats import Stats
 from tierflow._tensor.handle import Handle, source_of, view_of
 
@@ -37,16 +40,18 @@ def offload(model: Model, *, config: Config | None = None, **settings: Any) -> M
         # The names may have changed since the first call, as they do inside a wrapper.
         excluded = excluded_in([model], config, strict=member is None)
         blocks.check_patterns([model] if member is None else [], config)
-        candidates = find_candidates(model, config, excluded)
-        if member is None and not candidates:
+        packed = find_packed(model, excluded)
+        candidates = in_order(model, find_candidates(model, config, excluded) + packed)
+        if member is None and not (candidates or any(map(awaits_quantising, model.parameters()))):
             raise UsageError("the model has no floating-point parameters to offload")
-        origin = member.origin if member else candidates[0].values.device
+        origin = member.origin if member else candidates[0].values.device if candidates else CPU
         sharer = model if member else config.share
         with out_of_the_way(candidates, config, None if sharer is None else only_session(sharer)):
             member = member or join(config, origin)
             try:
                 check_alike(member.session, model)
                 adopt(member, candidates)
+                finish_packed(member, model, excluded)
             except BaseException:
                 if not members_of(model):
                     member.close()
@@ -102,7 +107,8 @@ def close(model: torch.nn.Module) -> None:
 
 def _unwrap(member: Member, model: torch.nn.Module) -> None:
     member.session.runtime.synchronize()
-    everyone = {id(one): one for one in (*member.parameters(), *model.parameters())}
+    hidden = [one for _, one in named_hidden_parts(model)]
+    everyone = {id(one): one for one in (*member.parameters(), *model.parameters(), *hidden)}
     parameters = [one for one in everyone.values() if member_of(one) is member]
     # All reads come first, so that running out of memory leaves the model offloaded.
     values = {

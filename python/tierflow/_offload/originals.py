@@ -10,6 +10,7 @@ from tierflow._params.candidates import Candidate
 from tierflow._params.parameters import member_of
 from tierflow._runtime.gpu import free_bytes
 from tierflow._runtime.session import Session
+from tierflow._tensor.handle import Handle
 
 
 @contextmanager
@@ -22,7 +23,11 @@ def out_of_the_way(
     """
     moved: list[tuple[Candidate, torch.device]] = []
     try:
-        staying = [one for one in reversed(candidates) if one.values.is_cuda]
+        staying = [
+            one
+            for one in reversed(candidates)
+            if one.values.is_cuda and not isinstance(one.values, Handle)
+        ]
         if staying and config.device not in ("cpu", "sim"):
             device = staying[0].values.device
             wanted_bytes = _wanted_bytes(staying, config, session, device)

@@ -13,6 +13,7 @@ from tierflow import _torch
 from tierflow._core import UsageError
 from tierflow._offload.members import members_of
 from tierflow._params.buffers import watch_buffers
+from tierflow._params.formats import is_wrapper, named_hidden_parts
 from tierflow._params.parameters import record_of
 from tierflow._runtime.session import Member, Session
 from tierflow._tensor.handle import Handle
@@ -52,7 +53,8 @@ def attach(member: Member, model: Module) -> None:
         member.at_close(model, lambda one: vars(one).pop("no_sync", None))
     if session.ranks.size == 1:
         return
-    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+    named = model.named_parameters(), model.named_buffers(), named_hidden_parts(model)
+    for name, tensor in itertools.chain(*named):
         if isinstance(tensor, Handle) or record_of(tensor) or tensor.numel() == 0:
             continue
         if tensor.requires_grad:
@@ -60,7 +62,7 @@ def attach(member: Member, model: Module) -> None:
                 f"the gradient of {name} cannot be averaged over ranks, since it is not a plain "
                 "16- or 32-bit parameter; convert or freeze it"
             )
-        if tensor.layout == torch.strided and not tensor.is_meta:
+        if tensor.layout == torch.strided and not (tensor.is_meta or is_wrapper(tensor)):
             session.ranks.broadcast(tensor)
     watch_buffers(member, model)
     if model not in _sessions:

@@ -12,6 +12,7 @@ from tierflow._optim.fused import Ours
 from tierflow._optim.lion import PlainLion
 from tierflow._optim.manager import attach
 from tierflow._optim.steps import Group, parameters_of
+from tierflow._params.packed import check_frozen
 from tierflow._params.parameters import member_of
 
 
@@ -37,6 +38,7 @@ class Offloaded(Ours, torch.optim.Optimizer):
         self._constructed = True
 
     def _reserve(self, groups: list[Group], may_wait: bool = False) -> None:
+        check_frozen(parameters_of(groups))
         _state.refuse_strays(one for one in parameters_of(groups) if member_of(one) is None)
         attach(self).reserve(groups, may_wait)
 

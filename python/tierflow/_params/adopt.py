@@ -26,7 +26,10 @@ def adopt(member: Member, candidates: list[Candidate]) -> None:
     for candidate in candidates:
         record = records.get(id(candidate))
         if record is not None:
-            record.fill(candidate.values.detach(), candidate.keeps_master)
+            if candidate.packed:
+                record.set_packed(candidate.stays_handle)
+            if candidate.place is None:
+                record.fill(candidate.values.detach(), candidate.keeps_master)
             record.is_shared = len(candidate.parameters) > 1
         if candidate.excluded:
             _exclude(member, candidate, record)
@@ -37,7 +40,8 @@ def adopt(member: Member, candidates: list[Candidate]) -> None:
         memory = candidate.values.detach() if stays else None
         for parameter in candidate.parameters:
             make_offloaded(parameter, record)
-            watch_gradient(parameter)
+            if not candidate.packed:
+                watch_gradient(parameter)
         if memory is not None:
             source = record.source(Field.weight)
             assert isinstance(source, FieldSource)

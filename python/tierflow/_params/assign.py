@@ -3,6 +3,7 @@
 import weakref
 
 import torch
+from torch.nn import Parameter
 
 from tierflow._core import Field, UsageError
 from tierflow._params.adopt import adopt
@@ -16,11 +17,15 @@ from tierflow._tensor.handle import (
     Handle,
     is_dense,
     is_field,
+    real_copy,
     rebind,
     source_of,
     view_of,
     whole_field,
 )
+from tierflow._tensor.kinds import plain_class
+
+_COMPARED_ELEMENTS = 1 << 24
 
 
 def replace_values(handle: Handle, values: torch.Tensor) -> None:
@@ -38,7 +43,7 @@ def replace_values(handle: Handle, values: torch.Tensor) -> None:
     memory = _memory_of(values)
     _check_unclaimed(handle, values, memory)
     old, new = ((tuple(t.shape), t.dtype, t.device) for t in (handle, values))
-    is_parameter = isinstance(handle, torch.nn.Parameter)
+    is_parameter = isinstance(handle, Parameter) or record.member.remembers(handle)
     can_move = field is Field.weight and is_parameter and _can_change(handle, values)
     wants_new_layout = can_move and is_dense(values) and values.stride() != handle.stride()
     is_view = field is None or (field is Field.weight and not is_parameter)
@@ -50,10 +55,18 @@ def replace_values(handle: Handle, values: torch.Tensor) -> None:
         if field is Field.weight and record.materialized:
             expose(handle)
     elif can_move:
-        candidate = Candidate.of(record.name, handle, record.member.config, values.dtype, values)
+        if record.is_packed and (
+            values.dtype not in DTYPES or plain_class(handle) is not Parameter
+        ):
+            candidate = Candidate.of_packed(record.name, handle, record.stays_handle, values)
+        else:
+            candidate = Candidate.of(
+                record.name, handle, record.member.config, values.dtype, values
+            )
+        changed = record.changed or not _only_widens(handle, values)
         with record.session.blocks.paused(), torch.inference_mode(False), torch.no_grad():
             adopt(record.member, [candidate])
-            source_of(handle).record.changed = True
+            source_of(handle).record.changed = changed
             _tie(handle, memory)
     else:
         raise UsageError(
@@ -90,6 +103,17 @@ def _replace_for_optimizer(handle: Handle, values: torch.Tensor) -> None:
         held.detach()
     master.write(0, copy.as_strided((copy.numel(),), (1,)))
     torch.autograd.graph.increment_version(handle)
+
+
+def _only_widens(frozen: Handle, values: torch.Tensor) -> bool:
+    """PEFT does that to a quantised model's other weights, which checkpoints need not then hold."""
+    if frozen.requires_grad or (frozen.shape, values.dtype) != (values.shape, torch.float32):
+        return False
+    if frozen.itemsize != 2 or frozen.dim() == 0 or source_of(frozen).real is not None:
+        return False
+    rows = max(_COMPARED_ELEMENTS * len(values) // values.numel(), 1)
+    pairs = zip(frozen.detach().split(rows), values.detach().split(rows), strict=True)
+    return all(torch.equal(real_copy(old, new.device).float(), new) for old, new in pairs)
 
 
 def _memory_of(values: torch.Tensor) -> torch.Tensor | None:
@@ -129,7 +153,7 @@ def _tie(handle: Handle, memory: torch.Tensor | None) -> None:
 def _can_change(parameter: Handle, values: torch.Tensor) -> bool:
     return (
         values.device == parameter.device
-        and values.dtype in DTYPES
+        and (values.dtype in DTYPES or source_of(parameter).record.is_packed)
         and values.layout == torch.strided
         and values.numel() > 0
         and parameter.grad is None

@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,16 +17,18 @@ from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from tierflow import _torch
 from tierflow._config.settings import Config
-from tierflow._core import ConfigError
+from tierflow._core import ConfigError, Field
+from tierflow._params.formats import named_hidden_parts
 from tierflow._params.loans import Visit, switches
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
 from tierflow._runtime.session import Member, Session
-from tierflow._tensor.handle import Handle
+from tierflow._tensor.handle import Handle, field_handle
 
 Tensor = torch.Tensor
 # By name. They are weakly held, so that one which is replaced gives its room back.
-Weights = dict[str, weakref.ref[Tensor]]
+Weight = Callable[[], Tensor | None]
+Weights = dict[str, Weight]
 
 # A module outside any list is a block if it has no more than this, or a quarter of the model.
 _SMALL_BYTES = 1 << 20
@@ -345,14 +348,22 @@ def _ancestors(name: str) -> Iterator[str]:
         yield name
 
 
-def _weights(module: Module) -> Iterator[tuple[str, weakref.ref[Tensor]]]:
+def _weights(module: Module) -> Iterator[tuple[str, Weight]]:
     """Two parameters over one memory have a storage each, so they stay handles."""
-    for name, one in module.named_parameters():
+    for name, one in chain(
+        module.named_parameters(), module.named_buffers(), named_hidden_parts(module)
+    ):
         if isinstance(one, Handle) and (record := record_of(one)) and not record.is_shared:
-            yield name, weakref.ref(one)
+            yield name, _any_handle_of(record) if record.stays_handle else weakref.ref(one)
 
 
-def _alive(weights: Iterable[weakref.ref[Tensor]]) -> list[Tensor]:
+def _any_handle_of(record: Record) -> Weight:
+    """A wrapper subclass gets new inner tensors at each `model.to`, over the same records."""
+    reference = weakref.ref(record)
+    return lambda: field_handle(one, Field.weight) if (one := reference()) else None
+
+
+def _alive(weights: Iterable[Weight]) -> list[Tensor]:
     return [weight for one in weights if (weight := one()) is not None]
 
 

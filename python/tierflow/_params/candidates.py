@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from tierflow import _core
 from tierflow._config.settings import Config
 from tierflow._core import ConfigError, UsageError
 from tierflow._params.foreign import needing_fp32_in, quantised_in, refuse_managed
+from tierflow._params.formats import is_packed
 from tierflow._params.parameters import member_of
 from tierflow._runtime.record import DTYPES
 from tierflow._tensor.handle import Handle, extent, is_dense
@@ -26,6 +28,9 @@ class Candidate:
     parameters: list[torch.Tensor]
     values: torch.Tensor
     excluded: bool = False
+    packed: bool = False  # Whether it is frozen bytes, of any type.
+    stays_handle: bool = False
+    place: tuple[Path, int] | None = None  # The file and the offset at which the values lie.
 
     @staticmethod
     def of(
@@ -42,9 +47,20 @@ class Candidate:
         layout = torch.empty_like(values, dtype=dtype, device="meta")
         return Candidate(name, layout, gradient_dtype, [parameter], values)
 
+    @staticmethod
+    def of_packed(
+        name: str,
+        tensor: torch.Tensor,
+        stays_handle: bool = False,
+        values: torch.Tensor | None = None,
+    ) -> "Candidate":
+        values = tensor if values is None else values
+        layout = torch.empty_like(values, device="meta")
+        return Candidate(name, layout, layout.dtype, [tensor], values, False, True, stays_handle)
+
     @property
     def trained(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.parameters)
+        return not self.packed and any(parameter.requires_grad for parameter in self.parameters)
 
     @property
     def keeps_master(self) -> bool:
@@ -52,9 +68,37 @@ class Candidate:
         return self.trained and self.layout.dtype not in (self.values.dtype, torch.float32)
 
     def spec(self, config: Config) -> _core.TensorSpec:
-        dtypes = DTYPES[self.layout.dtype], DTYPES[self.gradient_dtype]
-        moments = _core.MomentType[config.moment_dtype]
-        return _core.TensorSpec(self.name, self.layout.numel(), *dtypes, self.keeps_master, moments)
+        if self.packed:
+            spec = _core.TensorSpec.of_bytes(self.name, self.layout.nbytes)
+        else:
+            dtypes = DTYPES[self.layout.dtype], DTYPES[self.gradient_dtype]
+            elements, moments = self.layout.numel(), _core.MomentType[config.moment_dtype]
+            spec = _core.TensorSpec(self.name, elements, *dtypes, self.keeps_master, moments)
+        if self.place is not None:
+            spec.file, spec.file_offset_bytes = self.place
+        return spec
+
+
+def merge_aliases(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Those over the same memory in the same way become one."""
+    merged: dict[object, Candidate] = {}
+    for candidate in candidates:
+        values, key = candidate.values, object()
+        if isinstance(values, Handle):
+            key = id(values)
+        else:
+            key = values.device, values.data_ptr(), values.dtype, values.shape, values.stride()
+        first = merged.setdefault(key, candidate)
+        if not any(values is one for one in first.parameters):
+            first.parameters.append(values)
+        first.excluded |= candidate.excluded
+    return list(merged.values())
+
+
+def in_order(model: torch.nn.Module, candidates: list[Candidate]) -> list[Candidate]:
+    """That of their modules, since the first layers get the faster tier."""
+    places = {name: index for index, (name, _) in enumerate(model.named_modules())}
+    return sorted(candidates, key=lambda one: places.get(one.name.rpartition(".")[0], 0))
 
 
 def is_offloadable(tensor: torch.Tensor) -> bool:
@@ -66,22 +110,33 @@ def is_plain(parameter: torch.Tensor) -> bool:
 
 
 def excluded_in(models: Sequence[torch.nn.Module], config: Config, strict: bool) -> set[int]:
-    """The ids of the parameters that are quantised, or that `exclude` matches by any name."""
+    """The ids of the tensors and modules that `exclude` matches by any name, and of the biases and
+    scalars of quantised layers, which replace them as they run."""
     named = [pair for model in models for pair in model.named_parameters(remove_duplicate=False)]
-    excluded = {one for model in models for one in quantised_in(model)}
+    buffers = [pair for model in models for pair in model.named_buffers(remove_duplicate=False)]
+    excluded = {
+        id(one)
+        for model in models
+        for name, one in quantised_in(model)
+        if (name == "bias" or one.dim() == 0) and not is_packed(one)
+    }
     for pattern in config.exclude:
-        matches = {
-            id(parameter)
-            for name, parameter in named
-            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
+        matches = _matching(pattern, [*named, *buffers])
         if strict and named and not matches:
             raise ConfigError(
                 f"exclude={pattern!r} matches no parameter; a pattern is a whole name such as "
                 f"{named[-1][0]!r}, in which * stands for any text"
             )
-        excluded |= matches
+        excluded |= matches.union(*(_matching(pattern, one.named_modules()) for one in models))
     return excluded
+
+
+def _matching(pattern: str, named: Iterable[tuple[str, object]]) -> set[int]:
+    return {
+        id(one)
+        for name, one in named
+        if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    }
 
 
 def compute_types(
@@ -89,9 +144,10 @@ def compute_types(
 ) -> Callable[[torch.Tensor], torch.dtype]:
     """Gives each parameter's type once it is offloaded."""
     wide = needing_fp32_in(model, config.dtype)
+    raw = excluded | {id(one) for _, one in quantised_in(model)}
 
     def type_of(parameter: torch.Tensor) -> torch.dtype:
-        if id(parameter) in excluded:
+        if id(parameter) in raw or is_packed(parameter):
             return parameter.dtype
         return torch.float32 if id(parameter) in wide else config.dtype or parameter.dtype
 
@@ -99,12 +155,12 @@ def compute_types(
 
 
 def find_candidates(model: torch.nn.Module, config: Config, excluded: set[int]) -> list[Candidate]:
-    """Raises for any parameter that cannot be offloaded correctly, and changes nothing."""
+    """All but packed ones. Raises for any that cannot be offloaded, and changes nothing."""
     refuse_managed(model)
-    candidates: dict[object, Candidate] = {}
+    found = []
     type_of = compute_types(model, config, excluded)
     for name, parameter in model.named_parameters():
-        if member_of(parameter) is not None:
+        if member_of(parameter) is not None or (is_packed(parameter) and not parameter.is_meta):
             continue
         if problem := _problem(parameter, type_of(parameter)):
             if id(parameter) in excluded and not parameter.is_meta:
@@ -112,15 +168,11 @@ def find_candidates(model: torch.nn.Module, config: Config, excluded: set[int]) 
             raise UsageError(f"cannot offload {name}: it {problem}")
         if not is_offloadable(parameter):
             continue
-        place = parameter.device, parameter.data_ptr(), parameter.dtype
-        key = *place, parameter.shape, parameter.stride()
-        if key in candidates:
-            candidates[key].parameters.append(parameter)
-        else:
-            candidates[key] = Candidate.of(name, parameter, config, type_of(parameter))
-        candidates[key].excluded |= id(parameter) in excluded
-    _check_overlaps([(one.name, one.values) for one in candidates.values()], model.named_buffers())
-    return list(candidates.values())
+        found.append(Candidate.of(name, parameter, config, type_of(parameter)))
+        found[-1].excluded = id(parameter) in excluded
+    candidates = merge_aliases(found)
+    _check_overlaps([(one.name, one.values) for one in candidates], model.named_buffers())
+    return candidates
 
 
 def _problem(parameter: torch.Tensor, dtype: torch.dtype) -> str | None:

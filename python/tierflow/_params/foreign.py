@@ -1,5 +1,6 @@
 """Recognises parameters that another library has a claim on, without importing it."""
 
+import functools
 import re
 
 import torch
@@ -20,14 +21,10 @@ def refuse_managed(model: torch.nn.Module) -> None:
             )
 
 
-def quantised_in(model: torch.nn.Module) -> set[int]:
-    """The ids of the parameters of quantised layers, whose kernels take scales and biases raw."""
-    return {
-        id(parameter)
-        for module in model.modules()
-        if is_quantised(module)
-        for parameter in module.parameters(recurse=False)
-    }
+def quantised_in(model: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """The parameters of quantised layers, with their names in those."""
+    layers = filter(is_quantised, model.modules())
+    return [pair for layer in layers for pair in layer.named_parameters(recurse=False)]
 
 
 def needing_fp32_in(model: torch.nn.Module, dtype: torch.dtype | None) -> set[int]:
@@ -37,12 +34,12 @@ def needing_fp32_in(model: torch.nn.Module, dtype: torch.dtype | None) -> set[in
         return found
     for module in model.modules():
         patterns = []
-        if _is_from(module, "transformers.modeling_utils"):
+        if is_from(module, "transformers.modeling_utils"):
             names = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
             if dtype == torch.float16:
                 names += getattr(module, "_keep_in_fp32_modules", None) or ()
             patterns = [name.replace("*", ".*") for name in names]
-        elif _is_from(module, "diffusers.models.modeling_utils"):
+        elif is_from(module, "diffusers.models.modeling_utils"):
             names = getattr(module, "_keep_in_fp32_modules", None) or []
             patterns = [rf"(^|\.){re.escape(name)}(\.|$)" for name in names]
         if patterns:
@@ -57,7 +54,8 @@ def packed_in(model: torch.nn.Module) -> set[str]:
     keys = set()
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False):
-            if _is_from(parameter, *_QUANTISERS) and not parameter.requires_grad:
+            is_wrapper = hasattr(type(parameter), "__tensor_flatten__")
+            if (is_wrapper or is_from(parameter, *_QUANTISERS)) and not parameter.requires_grad:
                 # The layer adds keys of its own for the scales.
                 known = dict([*module.named_parameters(), *module.named_buffers()])
                 own = {name, *(module.state_dict(keep_vars=True).keys() - known.keys())}
@@ -68,18 +66,20 @@ def packed_in(model: torch.nn.Module) -> set[str]:
 def _manager_of(module: torch.nn.Module) -> str | None:
     parameters = list(module.parameters(recurse=False))
     # Stage 3 leaves the first mark, and stages 1 and 2 the second.
-    if _is_from(module, "deepspeed.runtime.engine") or any(
+    if is_from(module, "deepspeed.runtime.engine") or any(
         hasattr(one, "ds_id") or hasattr(one, "_hp_mapping") for one in parameters
     ):
         return "DeepSpeed"
-    is_fsdp = _is_from(module, "torch.distributed.fsdp") or _torch.is_under_fsdp(module)
+    is_fsdp = is_from(module, "torch.distributed.fsdp") or _torch.is_under_fsdp(module)
     return "FSDP" if is_fsdp else None
 
 
 def is_quantised(module: torch.nn.Module) -> bool:
     buffers = (one for name, one in module.named_buffers(recurse=False) if "weight" in name)
     return any(
-        _is_from(one, *_QUANTISERS) or (_is_narrow(one.dtype) and one.dim() > 1)
+        is_from(one, *_QUANTISERS)
+        or hasattr(type(one), "__tensor_flatten__")
+        or (_is_narrow(one.dtype) and one.dim() > 1)
         for one in (*module.parameters(recurse=False), *buffers)
     )
 
@@ -91,6 +91,11 @@ def _is_narrow(dtype: torch.dtype) -> bool:
     return dtype != torch.bool and not dtype.is_complex and dtype.itemsize <= 4
 
 
-def _is_from(value: object, *packages: str) -> bool:
+def is_from(value: object, *packages: str) -> bool:
+    return _derives_from(type(value), packages)
+
+
+@functools.lru_cache(maxsize=1024)
+def _derives_from(own: type, packages: tuple[str, ...]) -> bool:
     prefixes = tuple(f"{package}." for package in packages)
-    return any(f"{kind.__module__}.".startswith(prefixes) for kind in type(value).__mro__)
+    return any(f"{kind.__module__}.".startswith(prefixes) for kind in own.__mro__)

@@ -247,6 +247,7 @@ class Loans:
             if self._is_shared:
                 return []
             real = [one for one in parameters if type(one) is Handle and one._source.loan]
+            real = [one for one in real if not one._source.record.stays_handle]
             for one in real:
                 make_plain(one)
                 one.__class__ = Leased

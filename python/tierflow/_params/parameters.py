@@ -19,6 +19,7 @@ from tierflow._tensor.handle import (
     source_of,
     whole_field,
 )
+from tierflow._tensor.kinds import handle_class, plain_class
 
 
 @dataclass
@@ -74,22 +75,24 @@ def _become(parameter: torch.Tensor, other: torch.Tensor, gradient_dtype: torch.
     if gradient_dtype != other.dtype:
         other.grad_dtype = None
     old, new = (source_of(one) if isinstance(one, Handle) else None for one in (parameter, other))
+    kind = plain_class(parameter)
     _torch.swap_contents(parameter, other)
-    _set_class(parameter, new)
-    _set_class(other, old)
+    _set_class(parameter, new, kind)
+    _set_class(other, old, torch.nn.Parameter)
     other.grad = None
     parameter.grad = gradient
     if other.requires_grad and _torch.is_held_by_cpp(other):
         _forward_gradients(other, parameter)
 
 
-def _set_class(parameter: torch.Tensor, source: Source | None) -> None:
-    parameter.__class__ = torch.nn.Parameter if source is None else Handle
+def _set_class(parameter: torch.Tensor, source: Source | None, kind: type[torch.Tensor]) -> None:
+    parameter.__class__ = kind if source is None else handle_class(kind)
     for name in OWN_ATTRIBUTES:
         vars(parameter).pop(name, None)
     if source is not None:
         rebind(parameter, source)
-        vars(parameter)[_torch.PARAMETER_MARK] = True
+        if issubclass(kind, torch.nn.Parameter):
+            vars(parameter)[_torch.PARAMETER_MARK] = True
 
 
 def _forward_gradients(old: torch.Tensor, parameter: torch.Tensor) -> None:

@@ -43,6 +43,9 @@ class Record:
         self.dtype = layout.dtype
         self.gradient_dtype = gradient_dtype
         self.reserved = _core.GRADIENT_ONLY - 1  # The most moments asked for.
+        self.is_packed = False  # Whether the runtime holds it as frozen bytes.
+        self.unit = 1  # How many of the runtime's elements make one of its own.
+        self.stays_handle = False  # Also inside its block.
         self.is_shared = False  # Whether several parameters lie over it.
         self.is_table = False  # Whether an embedding has looked rows up in it.
         self.changed = False  # Whether the weight may differ from what the model came with.
@@ -62,6 +65,9 @@ class Record:
         self.is_written_raw = False  # Whether code that had its memory has written to it.
         self._sources: dict[Field | None, weakref.ref[Source]] = {}
         self._leased: tuple[tuple[int, int], torch.Tensor] | None = None
+
+    def set_packed(self, stays_handle: bool) -> None:
+        self.is_packed, self.unit, self.stays_handle = True, self.dtype.itemsize, stays_handle
 
     def source(self, field: Field | None) -> Source:
         """The one source of a field's present values. None stands for the weight's checksum."""
@@ -139,11 +145,11 @@ class Record:
 
     def read(self, field: Field, first: int, values: torch.Tensor) -> None:
         self.session.blocks.is_mine()  # Notices a second thread.
-        self._runtime.read(self.id, field, first, buffer(values))
+        self._runtime.read(self.id, field, first * self.unit, buffer(values))
 
     def write(self, field: Field, first: int, values: torch.Tensor) -> None:
         with self.session.leases.alone():
-            self._runtime.write(self.id, field, first, buffer(values))
+            self._runtime.write(self.id, field, first * self.unit, buffer(values))
 
     def clear(self, field: Field) -> None:
         self._runtime.clear(self.id, field)

@@ -97,7 +97,7 @@ class Session:
 
     def lease(self, ranges: Sequence[tuple[Record, int, int]]) -> tuple[Lease, list[torch.Tensor]]:
         """Takes each weight's first element and count. Gives their flat values on the device."""
-        slices = [(record.id, first, count) for record, first, count in ranges]
+        slices = [(one.id, first * one.unit, count * one.unit) for one, first, count in ranges]
         self.card.before_lease(len(slices))
         lease = self.leases.take(slices, self.stream())
         try:
@@ -214,6 +214,9 @@ class Member:
 
     def remember(self, parameter: torch.Tensor) -> None:
         self._parameters[parameter] = None
+
+    def remembers(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._parameters
 
     def parameters(self) -> list[torch.Tensor]:
         return list(self._parameters)

@@ -122,7 +122,8 @@ class FieldSource(Source):
     def write_if_changed(self, values: torch.Tensor) -> None:
         """A raw pointer leaves no trace, so only the bits can tell."""
         stored = self.read(0, self.elements, CPU)
-        if not torch.equal(values.view(torch.int16), stored.view(torch.int16)):
+        bits = torch.uint8 if self.dtype.itemsize == 1 else torch.int16
+        if not torch.equal(values.view(bits), stored.view(bits)):
             self.write(0, values)
 
     def pull(self) -> None:

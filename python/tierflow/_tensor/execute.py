@@ -11,7 +11,7 @@ from tierflow._runtime.leases import Lease
 from tierflow._runtime.session import Session
 from tierflow._runtime.sources import Cast, FieldSource, Source
 from tierflow._tensor import tiles
-from tierflow._tensor.handle import Handle, Watched, extent, is_dense, view_of
+from tierflow._tensor.handle import PROXY_CLASSES, Handle, extent, is_dense, view_of
 
 # The position and name of each argument that an op writes.
 Places = Sequence[tuple[int, str]]
@@ -67,7 +67,7 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
                 if session.blocks.make_way():
                     _release(leases)
                     return run(written, op, args, kwargs)
-                if not tiles.takes_copies(op):
+                if not tiles.takes_copies(op, any(one.record.is_packed for one in ranges)):
                     _release(leases)
                     return tiles.run(op, args, kwargs, refusal)
                 for source, (first, count) in ranges.items():
@@ -106,7 +106,7 @@ def written_handles(written: Places, args: Sequence[Any], kwargs: dict[str, Any]
 def _handles_in(values: Iterable[Any]) -> list[Handle]:
     handles = []
     for value in values:
-        if type(value) is Handle or type(value) is Watched:
+        if type(value) in PROXY_CLASSES:
             handles.append(value)
         elif type(value) in (list, tuple):
             handles += _handles_in(value)

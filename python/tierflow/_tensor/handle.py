@@ -172,6 +172,10 @@ class Watched(Handle):
     grad = property(_watched_gradient, _set_gradient, STOCK_GRAD.__delete__)
 
 
+# Those whose ops reach `__torch_dispatch__`, which a parameter that a block has made real is not.
+PROXY_CLASSES: set[type] = {Handle, Watched}
+
+
 def make_handle(
     source: Source, shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype
 ) -> Handle:

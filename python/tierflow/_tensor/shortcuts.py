@@ -11,7 +11,7 @@ import torch
 
 from tierflow import _torch
 from tierflow._core import Field, GradientInfo
-from tierflow._runtime.record import Record
+from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.session import Session
 from tierflow._runtime.sources import CPU, Cast, Contiguous, FieldSource
 from tierflow._tensor.handle import (
@@ -76,12 +76,16 @@ def _to_copy(tensor: Handle, **options: Any) -> Any:
     dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
     if device.type == "cpu" and tensor.device.type != "cpu":
         return aten._to_copy.default(real_copy(tensor, CPU), **options)
-    # Autocast's copies of the weights would otherwise all live until backward.
+    # Autocast's copies of the weights, and those that unpack one, would all live until backward.
+    if source.record.is_packed:
+        is_saved = torch.is_grad_enabled() and dtype in DTYPES
+    else:
+        is_trained = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        is_saved = is_trained and dtype in (torch.bfloat16, torch.float16)
     if (
         source.field is Field.weight
         and source.real is None
-        and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
-        and dtype in (torch.bfloat16, torch.float16)
+        and is_saved
         and dtype != tensor.dtype == source.dtype
         and device == tensor.device
         and tensor.numel() == source.elements >= _LAZY_COPY_ELEMENTS

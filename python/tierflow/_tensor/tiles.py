@@ -25,11 +25,15 @@ class _Indivisible(Exception):
     """No tile of the op is small enough."""
 
 
-def takes_copies(op: Any) -> bool:
-    """Whether the op should get a passing copy of the weight, outside the window."""
+def takes_copies(op: Any, is_packed: bool) -> bool:
+    """Whether the op should get a passing copy of the weight, outside the window.
+
+    Only its library could cut a packed weight, and unpacking it takes more room than the copy.
+    """
     name = _torch.schema(op).name
     return (
         name in _TAKE_COPIES
+        or (is_packed and op not in _RULES)
         or name.startswith(("aten::_foreach_", "aten::_fused_"))
         or not {torch.Tag.pointwise, torch.Tag.reduction}.isdisjoint(op.tags)
     )
