@@ -12,6 +12,7 @@ namespace tierflow::python {
 namespace {
 
 using Ids = std::vector<RecordId>;
+using Terms = std::vector<std::tuple<RecordId, DType, Buffer>>;
 using Ranges = std::vector<std::tuple<RecordId, std::size_t, std::size_t>>;
 
 /// A runtime that Python can close. Its members are used under the GIL, which calls then release.
@@ -165,6 +166,17 @@ void bind_training(nb::class_<Closable>& type) {
                                 std::uintptr_t stream) {
                                runtime.accumulate(record, dtype, span_of(values), Stream{stream});
                              }))
+      .def("start_gradients",
+           [](const Closable& self, const Terms& terms, std::uintptr_t stream) {
+             Ids records;
+             for (const auto& term : terms) records.push_back(std::get<0>(term));
+             self.call_after(records, [&](Runtime& runtime) {
+               for (const auto& [record, dtype, values] : terms) {
+                 runtime.clear(record, Field::gradient);
+                 runtime.accumulate(record, dtype, span_of(values), Stream{stream});
+               }
+             });
+           })
       .def("gradient_infos",
            [](const Closable& self, const Ids& records) {
              return self.call_after(records, [&](Runtime& runtime) {

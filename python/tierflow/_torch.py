@@ -154,6 +154,12 @@ def version(tensor: Tensor) -> int:
 version_and_requires_grad = operator.attrgetter("_version", "requires_grad")
 
 
+def current_stream(gpu: int) -> int:
+    """`torch.cuda.current_stream` takes as long as a small op, to make an object around it."""
+    stream: int = _C._cuda_getCurrentRawStream(gpu)
+    return stream
+
+
 # Operators
 
 

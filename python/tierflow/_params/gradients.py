@@ -4,9 +4,14 @@ The first gradient arrives as a real tensor, which a hook sends to the record an
 handle. Autograd adds later ones to that handle. It guards its addition with a lock, but calls the
 hook outside it, when another thread may be adding to the real tensor. So each thread says
 beforehand that its gradient is arriving, and the last one to finish makes the exchange.
+
+Inside a block's backward, small gradients wait as real tensors, and go over in one call when the
+block ends. A real gradient is right to whoever looks at it meanwhile.
 """
 
 import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 
 import torch
@@ -16,7 +21,9 @@ from tierflow._core import Field, UsageError
 from tierflow._params.parameters import member_of, record_of
 from tierflow._runtime.record import Record
 from tierflow._runtime.sources import FieldSource
-from tierflow._tensor.handle import Handle, field_handle, is_field, source_of
+from tierflow._tensor.handle import Handle, field_handle, give_gradients, is_field, source_of
+
+_MOST_WAITING_ELEMENTS = 2 << 20
 
 
 def watch_gradient(parameter: torch.Tensor) -> None:
@@ -112,42 +119,99 @@ def take_averaged_gradient(parameter: torch.Tensor, record: Record) -> None:
         parameter.grad = field_handle(record, Field.gradient)
 
 
+class Waiting:
+    """The first gradients of a session's block, which autograd has made on one stream."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[Record, torch.Tensor] = {}
+        self._elements = 0
+        self._stream = 0
+        self._gpu_stream: torch.cuda.Stream | None = None
+
+    def add(self, record: Record, parameter: torch.Tensor, elements: int) -> None:
+        if (gpu := record.session.gpu) >= 0:
+            if (stream := _torch.current_stream(gpu)) != self._stream:
+                self.take()
+            if not self.parameters:
+                self._stream, self._gpu_stream = stream, torch.cuda.current_stream(gpu)
+        self.parameters[record] = parameter
+        self._elements += elements
+        if self._elements > _MOST_WAITING_ELEMENTS:
+            self.take()
+
+    def take(self) -> None:
+        if self.parameters:
+            parameters, self.parameters, self._elements = self.parameters, {}, 0
+            with self._on_their_stream():
+                _exchange(parameters.items())
+
+    def _on_their_stream(self) -> AbstractContextManager[object]:
+        theirs = self._gpu_stream
+        if theirs is None or self._stream == _torch.current_stream(theirs.device_index):
+            return nullcontext()
+        return torch.cuda.stream(theirs)
+
+
 class _Announce:
     def __init__(self, record: Record) -> None:
         self._record = record
 
     def __call__(self, _gradient: torch.Tensor | None) -> None:
-        self._record.session.blocks.gradient_arrives()
-        with self._record.gradient_lock:
-            self._record.arriving.add(get_ident())
+        record = self._record
+        record.session.blocks.gradient_arrives(record)
+        with record.session.gradient_lock:
+            record.arriving.add(get_ident())
 
 
-def _take_gradient(parameter: torch.Tensor) -> None:
-    record = source_of(parameter).record
-    if (
-        record.reserved < _core.GRADIENT_ONLY
-        and getattr(parameter.grad, "layout", 0) == torch.strided
-    ):
-        _reserve_gradients(record)  # It may wait for a thread that is about to take the lock.
-    with record.gradient_lock:
-        record.arriving.discard(get_ident())
-        if record.arriving or type(parameter.grad) is not torch.Tensor:
-            return
-        # A gradient that the user holds, or one with a graph, has to stay what it is.
-        if _torch.gradient_has_other_names(parameter) or has_own_buffer(parameter, record):
-            return
-        gradient = parameter.grad
-        # Other optimizers than the fused ones may need a sparse gradient as it is.
-        if gradient.requires_grad or (gradient.is_sparse and not record.takes_dense_gradients):
-            return
-        store_gradient(parameter, record)
-        parameter.grad = field_handle(record, Field.gradient)
+def _take_gradient(parameter: Handle) -> None:
+    source = parameter._source
+    record = source.record
+    record.arriving.discard(get_ident())
+    if type(parameter.grad) is not torch.Tensor:
+        return
+    blocks = record.session.blocks
+    # A hook of the user's may step the parameter, or keep its gradient.
+    if blocks.is_in_backward() and len(_torch.gradient_hooks(parameter)) == 1:
+        blocks.gradients.add(record, parameter, source.elements)
+    else:
+        _exchange([(record, parameter)])
+
+
+def _exchange(parameters: Iterable[tuple[Record, torch.Tensor]]) -> None:
+    """Takes at least one."""
+    for record, parameter in parameters:
+        if (
+            record.reserved < _core.GRADIENT_ONLY
+            and not record.member.closed
+            and getattr(parameter.grad, "layout", 0) == torch.strided
+        ):
+            _reserve_gradients(record)  # It may wait for a thread that is about to take the lock.
+    session = record.session
+    with session.gradient_lock, torch.no_grad():
+        taken = [(record, one) for record, one in parameters if _claim_gradient(one, record)]
+        if taken:
+            session.start_gradients([(record, one.grad) for record, one in taken])
+            give_gradients(taken)
+
+
+def _claim_gradient(parameter: torch.Tensor, record: Record) -> bool:
+    """False if it has to stay what it is: the user holds it, or it has a graph."""
+    if record.arriving or type(parameter.grad) is not torch.Tensor or record.member.closed:
+        return False
+    if _torch.gradient_has_other_names(parameter) or has_own_buffer(parameter, record):
+        return False
+    gradient = parameter.grad
+    # Other optimizers than the fused ones may need a sparse gradient as it is.
+    if gradient.requires_grad or (gradient.is_sparse and not record.takes_dense_gradients):
+        return False
+    claim(parameter, record)
+    return True
 
 
 def _take_gradient_of_rank(parameter: torch.Tensor) -> None:
     member = member_of(parameter)
     assert member is not None
-    member.session.blocks.gradient_arrives()
+    member.session.blocks.end_recomputation()
     member.session.ranks.before_gradient(member.session)
     if (record := record_of(parameter)) is not None:
         take_averaged_gradient(parameter, record)

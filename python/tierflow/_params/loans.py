@@ -24,6 +24,7 @@ import torch
 
 from tierflow import _torch
 from tierflow._core import CapacityError, Field
+from tierflow._params.gradients import Waiting
 from tierflow._runtime.activations import check_unchanged
 from tierflow._runtime.lent import Lent
 from tierflow._runtime.record import Record
@@ -140,6 +141,7 @@ class Loans:
         self.order = Order()
         self.plan_number = 0  # Changes whenever the window may have.
         self.compiler: object = None  # `torch.compile`'s, as last seen outside a checkpoint.
+        self.gradients = Waiting()
         self._notes = session.notes
         self._loans: list[_Loan] = []
         # By id, each real parameter with the tensors that count writes to it, and their counts.
@@ -291,7 +293,17 @@ class Loans:
         if block in self._held and not (block.calls_others or torch.is_grad_enabled()):
             self._real_in_backward += self._make_real([one() for one in block.made_real])
 
-    def gradient_arrives(self) -> None:
+    def is_in_backward(self) -> bool:
+        """Whether this thread holds a block for backward, whose end takes what `gradients` has."""
+        return bool(self._held) and self._thread == threading.get_ident() and not self._is_shared
+
+    def gradient_arrives(self, record: Record) -> None:
+        if self._real_in_backward:
+            self.end_recomputation()
+        if record in self.gradients.parameters and self._thread == threading.get_ident():
+            self.gradients.take()  # So that the runtime makes the sum.
+
+    def end_recomputation(self) -> None:
         """Hooks that step a parameter then find it a handle again."""
         if self._real_in_backward:
             with self._lock:
@@ -345,10 +357,11 @@ class Loans:
     def _make_room_to_hold(self) -> None:
         """What the running node has unpacked must stay."""
         if self._held and (self._node is None or self._node is not _torch.current_node()):
-            self.gradient_arrives()
+            self.end_recomputation()
             held, self._held, self._node = self._held, {}, None
             for loans in held.values():
                 self._give_back(loans)
+            self.gradients.take()
 
     def _let_go(self) -> None:
         self._node, self._pass = None, -1

@@ -1,7 +1,6 @@
 """A tensor's place in a runtime."""
 
 import math
-import threading
 import weakref
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -56,7 +55,6 @@ class Record:
         self.takes_dense_gradients = False
         self.snapshots: weakref.WeakSet[Source] = weakref.WeakSet()  # Lazy copies of the weight.
         self.materialized = 0  # The `materialize` blocks that it is in.
-        self.gradient_lock = threading.Lock()
         self.arriving: set[int] = set()  # The threads that autograd is adding a gradient for.
         self.gradient_was_assigned = False  # Whether `grad` is a tensor that the user has set.
         self.gradient_was_seen = False  # On several ranks: whether it has been `grad` in this pass.
@@ -197,7 +195,15 @@ class Record:
         self.send_gradient(gradient)
 
     def send_gradient(self, gradient: torch.Tensor) -> None:
-        dtype = gradient.dtype if gradient.dtype in DTYPES else torch.float32
-        values = self.arrange(gradient, dtype, self.session.device)
+        values = self.as_term(gradient)
         self.session.hint.gradients += 1
-        self._runtime.accumulate(self.id, DTYPES[dtype], buffer(values), self.session.stream())
+        self._runtime.accumulate(
+            self.id, DTYPES[values.dtype], buffer(values), self.session.stream()
+        )
+
+    def as_term(self, gradient: torch.Tensor) -> torch.Tensor:
+        """In a form that the runtime can add."""
+        dtype = gradient.dtype
+        return self.arrange(
+            gradient, dtype if dtype in DTYPES else torch.float32, self.session.device
+        )

@@ -1,9 +1,10 @@
 """One runtime, and the models that share it."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.utils.weak
@@ -17,9 +18,9 @@ from tierflow._runtime.card import Card
 from tierflow._runtime.hint import Hint
 from tierflow._runtime.leases import Lease, Leases
 from tierflow._runtime.ranks import Ranks, SeveralRanks
-from tierflow._runtime.record import Record
+from tierflow._runtime.record import DTYPES, Record
 from tierflow._runtime.saving import Saving
-from tierflow._runtime.sources import current_stream
+from tierflow._runtime.sources import buffer, current_stream
 from tierflow._runtime.transport import Transport, find_group
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Session:
         # In the order in which they joined, which is the same on all ranks.
         self.members: weakref.WeakKeyDictionary[Member, None] = weakref.WeakKeyDictionary()
         self.activations = Activations(self.runtime, self.device)
+        self.gradient_lock = threading.RLock()  # Held while real gradients become handles.
         self.unused: list[int] = []  # Records that no tensor refers to any more.
         self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
         self.saving: Saving | None = None
@@ -80,7 +82,7 @@ class Session:
             self.note_once("device", f"training on the CPU, because {why_not}")
 
     def stream(self) -> int:
-        return current_stream(self.device)
+        return current_stream(self.device) if self.gpu >= 0 else 0
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for member in self.members for parameter in member.parameters()]
@@ -109,6 +111,15 @@ class Session:
 
     def fits_as_block(self, records: Iterable[Record]) -> bool:
         return self.runtime.fits_as_block([record.id for record in records])
+
+    def start_gradients(self, gradients: Iterable[tuple[Record, Any]]) -> None:
+        """Sets each record's gradient to those values. Whoever holds an old one gets a copy."""
+        terms, alive = [], []
+        for record, gradient in gradients:
+            record.retire(_core.Field.gradient)
+            alive.append(values := record.as_term(gradient))
+            terms.append((record.id, DTYPES[values.dtype], buffer(values)))
+        self.runtime.start_gradients(terms, self.stream())
 
     def gradient_infos(self, records: Iterable[Record]) -> list[_core.GradientInfo]:
         return self.runtime.gradient_infos([record.id for record in records])

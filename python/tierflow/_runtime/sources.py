@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tierflow import _torch
 from tierflow._core import Field, UsageError
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def buffer(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    return _torch.current_stream(device.index or 0) if device.type == "cuda" else 0
 
 
 class Source(ABC):

@@ -10,7 +10,7 @@ not it runs inside a module.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
@@ -204,6 +204,17 @@ def field_handle(record: "Record", field: Field) -> Handle:
     source = record.source(field)
     with torch.inference_mode(False):
         return make_handle(source, record.shape, record.stride, 0, source.dtype)
+
+
+def give_gradients(parameters: Iterable[tuple["Record", torch.Tensor]]) -> None:
+    """Makes each record's gradient the `grad` of its parameter."""
+    with torch.inference_mode(False):
+        for record, parameter in parameters:
+            source = record.source(Field.gradient)
+            _GRAD.__set__(
+                parameter, make_handle(source, record.shape, record.stride, 0, source.dtype)
+            )
+            record.gradient_was_assigned, record.gradient_was_seen = False, True
 
 
 def whole_field(tensor: object) -> Field | None:
