@@ -37,7 +37,7 @@ def test_each_target_is_as_its_wrapper_expects(row):
 
 
 def test_the_manual_lists_each_row():
-    manual = (ROOT / "docs/integrations.md").read_text()
+    manual = (ROOT / "docs/trainers.md").read_text().partition("## What tierflow changes")[2]
     assert [row.name for row in TABLE if row.name.rpartition(".")[2] not in manual] == []
 
 
