@@ -247,7 +247,9 @@ Traffic count_traffic(const Model& model, const Scenario& scenario, const RankPl
   std::vector<std::size_t> forward;
   forward.reserve(model.uses.size());
   for (const WeightUse& use : model.uses) forward.push_back(use.tensor);
-  const std::vector<std::size_t> backward = backward_order(model, scenario.recompute);
+  // A layer that is leased whole is fetched once for its recomputation and its backward pass.
+  const std::vector<std::size_t> backward =
+      backward_order(model, scenario.recompute && !rank.plan.turns.holds_blocks);
 
   Counter counter(rank, scenario.discrete());
   if (!model.frozen.empty()) {

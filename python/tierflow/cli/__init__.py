@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error)
     except tierflow.Error as error:
         message = settings.with_flag_names(str(error))
+        message = f"{message}\n{settings.glossary(message)}".rstrip()
     else:
         return 0
     print(f"tierflow {words[0]}: error: {message}", file=sys.stderr)

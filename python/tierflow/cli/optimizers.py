@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers.optimization import Adafactor
 
 import tierflow
 
@@ -59,5 +58,7 @@ def _make(kind: str, groups: list[dict[str, Any]], lr: float) -> torch.optim.Opt
     if kind == "muon":  # Scaled so that AdamW's rate suits it.
         return torch.optim.Muon(groups, lr, adjust_lr_fn="match_rms_adamw")
     if kind == "adafactor":  # As the Trainer sets it up.
+        from transformers.optimization import Adafactor  # It is slow to import.
+
         return Adafactor(groups, lr, scale_parameter=False, relative_step=False)
     return (tierflow.Lion if kind == "lion" else tierflow.AdamW)(groups, lr)

@@ -96,7 +96,8 @@ def to_config(args: argparse.Namespace) -> tierflow.Config:
 
 def glossary(text: str) -> str:
     """Defines those of tierflow's own words that `text` uses."""
-    return "\n".join(f"{term}: {meaning}" for term, meaning in _TERMS.items() if term in text)
+    used = re.findall(r"(?<![\w/-])([a-z]+)[12]?(?![\w/-])", text)
+    return "\n".join(f"{term}: {meaning}" for term, meaning in _TERMS.items() if term in used)
 
 
 def with_flag_names(message: str) -> str:

@@ -172,6 +172,11 @@ def test_shapes_are_recognised_by_their_columns(seen, row, expected):
     assert seen(lines(row)) == [expected or f"{ASKED}[[yo<|end|>\n]]"]
 
 
+def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too(seen):
+    assert seen("prompt,completion\na, b\n", "d.csv") == ["a[[ b<|end|>]]"]
+    assert seen('prompt, completion\na, "b, c"\n', "d.csv") == ["a[[b, c<|end|>]]"]
+
+
 def test_instructions_do_without_a_chat_template(seen, tokenizer):
     tokenizer.chat_template = None
     row = {"instruction": "add", "input": "1 2", "output": "3"}
@@ -251,6 +256,7 @@ def test_cut_and_unanswered_examples_are_counted(read, seen):
         ("d.json", "[" * 100_000, "nested more than 64"),
         ("d.jsonl", lines(call('{"a":' * 70 + "1" + "}" * 70)), "line 1: nested more than 64"),
         ("d.jsonl", TWO_LINES + '{"id": 1, "body": "a"}', r'line 3: .*"body"\].*--text-field'),
+        ("d.csv", "instruction,output\n,yo\n", 'line 2: "instruction" is empty'),
         ("d.jsonl", '{"text": null}', 'line 1: "text" must be a string, not null'),
         ("d.jsonl", '{"text": "\\ud83d"}', r"line 1: \\ud83d is half of a character"),
         ("d.jsonl", lines({"messages": [{"text": "hi"}]}), 'line 1, message 1: .*"role"'),

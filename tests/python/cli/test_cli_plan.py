@@ -1,3 +1,4 @@
+import argparse
 import contextlib
 import io
 import json
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
 import tierflow
 from tierflow import cli
+from tierflow.cli import adapters, job_flags
 
 GPU = "--device-memory 20GiB --host-memory 512GiB"
 
@@ -34,24 +36,30 @@ def tiny(tied):
     )
 
 
-def real_step(config, settings, batches, recompute):
-    """The bytes held, and those that the third step moves."""
-    model = tierflow.offload(AutoModelForCausalLM.from_config(config), **settings)
-    optimizer = tierflow.AdamW(model.parameters())
-    if recompute:
+def real_step(folder, settings, job):
+    """The bytes held, and those that the last step moves."""
+    quantised = {"quantization_config": adapters.quantization("nf4", torch.bfloat16)}
+    model = tierflow.from_pretrained(
+        AutoModelForCausalLM, folder, model_kwargs=quantised if job.quantize else {}, **settings
+    )
+    if job.recompute:
         model.gradient_checkpointing_enable()
-    ids, marks = torch.arange(8)[None], []
+    if job.lora:
+        model = tierflow.offload(adapters.attach(model, job, model.dtype))
+    optimizer = tierflow.AdamW(one for one in model.train().parameters() if one.requires_grad)
+    batches, marks = [torch.arange(8)[None]] * job.accumulate, []
     for _ in range(3):
-        for _ in range(batches):
-            model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        tierflow.accumulate(
+            model, batches, lambda ids: model(ids, labels=ids, use_cache=False).loss
+        )
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         tierflow.synchronize(model)
         marks.append(tierflow.stats(model))
         optimizer.step()
         optimizer.zero_grad()
     tierflow.close(model)
-    before, after = (totals(stats.moved_bytes) for stats in marks[1:])
-    return marks[-1].held_bytes, {route: after[route] - before[route] for route in after}
+    before, after = (totals(stats.moved_bytes) for stats in marks[-2:])
+    return marks[-1], {route: after[route] - before[route] for route in after}
 
 
 def totals(table):
@@ -62,23 +70,54 @@ def as_flags(settings):
     return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
 
 
+def planned_and_real(folder, config, settings, job):
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    job_flags.add(parser := argparse.ArgumentParser())
+    real = {**settings, "nvme": folder, "sim": {"max_delay_seconds": 0}}
+    stats, moved = real_step(folder, real, parser.parse_args(job.split()))
+    step = plan(f"{as_flags(settings)} --seq-len 8 --no-packing {job} --model", folder)["step"]
+    assert any(moved.values())
+    assert step["micro_batches_together"] == stats.micro_batches_together
+    return step, stats.held_bytes, moved
+
+
 @pytest.mark.parametrize(
-    ("settings", "batches", "tied", "recompute"),
+    ("settings", "job", "tied"),
     [
-        ({"device": "cpu", "host_memory": "3MiB", "moment_dtype": "int8"}, 1, False, False),
-        ({"device": "cpu", "host_memory": "800KiB"}, 3, True, True),
-        ({"device": "sim", "host_memory": "800KiB", "device_memory": "400KiB"}, 2, False, False),
-        ({"device": "sim", "host_memory": "2MiB", "device_memory": "2MiB"}, 1, False, False),
+        ({"device": "cpu", "host_memory": "3MiB", "moment_dtype": "int8"}, "", False),
+        ({"device": "cpu", "host_memory": "800KiB"}, "--accumulate 3 --recompute", True),
+        ({"device": "sim", "host_memory": "800KiB", "device_memory": "400KiB"}, "", False),
+        ({"device": "sim", "host_memory": "2MiB", "device_memory": "2MiB"}, "", False),
     ],
 )
-def test_bytes_are_those_of_a_real_step(tmp_path, settings, batches, tied, recompute):
-    tiny(tied).save_pretrained(tmp_path)
-    flags = f"{as_flags(settings)} --accumulate {batches}" + " --recompute" * recompute
-    held, moved = real_step(tiny(tied), {**settings, "nvme": tmp_path}, batches, recompute)
-    step = plan(flags, "--model", tmp_path)["step"]
-    assert any(moved.values())
+def test_bytes_are_those_of_a_real_step(tmp_path, settings, job, tied):
+    step, held, moved = planned_and_real(tmp_path, tiny(tied), settings, job)
     assert step["held_bytes"] == held
     assert totals(step["moved_bytes"]) == pytest.approx(moved, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "job"),
+    [
+        ({"device": "sim", "device_memory": "8MiB", "host_memory": "48MiB"}, "--accumulate 2"),
+        ({"device": "cpu", "host_memory": "12MiB"}, "--lora 4 --accumulate 2"),
+        (
+            {"device": "sim", "device_memory": "4MiB", "host_memory": "48MiB"},
+            "--lora 4 --quantize nf4 --accumulate 2 --recompute",
+        ),
+    ],
+)
+def test_bytes_are_those_of_micro_batches_that_take_turns(tmp_path, settings, job):
+    """The room that they need is an estimate, so a few small tensors may get another home."""
+    if "--quantize" in job:
+        pytest.importorskip("bitsandbytes")
+    config = tiny(tied=False)
+    config.hidden_size, config.intermediate_size, config.head_dim = 256, 768, 128
+    config.num_hidden_layers = 20
+    step, held, moved = planned_and_real(tmp_path, config, settings, job)
+    assert step["micro_batches_together"] > 1
+    for planned, real in ((step["held_bytes"], totals(held)), (step["moved_bytes"], moved)):
+        assert totals(planned) == pytest.approx(real, rel=0.02, abs=sum(real.values()) / 100)
 
 
 def test_a_card_by_name_and_the_command_that_it_recommends(command):

@@ -107,6 +107,9 @@ def test_another_optimizer_learns_and_holds_what_plan_says(name, train, monkeypa
     assert status == 0, printed
     before, after = losses(printed)
     assert after < before - 0.05
+    for result in Path("run").iterdir():
+        if result.is_file():
+            result.unlink()
     status, printed = train(f"{JOB} --resume")
     assert status != 0
     assert f"--optimizer {name}, not adamw" in printed

@@ -28,6 +28,7 @@ class Activations:
     peak_bytes: int
     kept_bytes: int  # From the forward pass to the backward. `activation_memory` can take these.
     logits_bytes: int
+    waiting_bytes: int  # What a micro-batch holds beside those while it waits for its turn.
 
 
 def estimate(
@@ -44,7 +45,8 @@ def estimate(
     layer = _Layer(model, job, size, width)
     layers = _first(text, "num_hidden_layers") or 1
 
-    kept = tokens * layers * (size * width if job.recompute else layer.kept)
+    of_layer = tokens * layer.kept + layer.copied_bytes
+    kept = layers * (tokens * size * width if job.recompute else of_layer)
     stays = kept
     if config.activation_memory:
         stays = 0 if has_disk else max(0, kept - int(config.activation_memory))
@@ -53,13 +55,17 @@ def estimate(
     gradient = 0 if job.lora else embedding.numel() * size
     is_tied = getattr(text, "tie_word_embeddings", False)
 
-    logits = tokens * min(vocabulary, tile_rows(width)) * (2 * size + 8)
+    # A tile is still there while the next is made.
+    rows = tile_rows(width)
+    logits = tokens * (rows * (2 * size + 8) if vocabulary > rows else vocabulary * 8)
     in_loss = logits + tokens * width * (8 + 3 * size) + gradient
-    in_layer = tokens * (layer.kept * whole_layer + layer.passing) + layer.weight_bytes
+    in_layer = of_layer * whole_layer + tokens * layer.passing + layer.weight_bytes
     in_layer += gradient * is_tied  # The head's waits for the embedding's.
     in_embedding = gradient * (3 if is_tied else 1) + tokens * width * size
     peak = max(stays + mask * job.recompute + max(in_loss, in_layer), in_embedding)
-    return Activations(int(peak), int(kept), int(logits))
+    # A layer's input, its gradient, and the mask.
+    waiting = 2 * tokens * size * width + mask
+    return Activations(int(peak), int(kept), int(logits), int(waiting))
 
 
 class _Layer:
@@ -114,9 +120,10 @@ class _Layer:
         linear = [one.weight.numel() for one in modules if adapters.is_linear(one)]
         passing = [one.numel() for one in own if one.requires_grad] + linear * bool(job.quantize)
         self.weight_bytes = size * max(passing, default=0)
-        # peft adds the adapter of fused experts to a copy of their weights.
+        # peft adds the adapter of fused experts to a copy of their weights, which autograd keeps.
         merged = [one.get_param() for one in modules if hasattr(one, "get_param")]
-        self.weight_bytes += 3 * size * sum(one.numel() for one in merged)
+        self.copied_bytes = size * sum(one.numel() for one in merged)
+        self.weight_bytes += self.copied_bytes
 
 
 def _first(config: Any, *names: str) -> int:

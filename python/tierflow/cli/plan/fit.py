@@ -68,7 +68,14 @@ def assess(
         "batches": job.accumulate,
         "recompute": job.recompute,
     }
-    scenario = _core.Scenario(config=native, disk_bytes=machine.disk_bytes, **step)
+    scenario = _core.Scenario(
+        config=native,
+        disk_bytes=machine.disk_bytes,
+        takes_turns=True,
+        saved_bytes=estimate.kept_bytes,
+        live_bytes=estimate.waiting_bytes,
+        **step,
+    )
     described = model.describe(skeleton, config, job.quantize, job.optimizer)
     result = {"device": machine.device, **step}
     result |= _core.forecast(described, scenario, machine.profile, list(machine.rates))

@@ -52,7 +52,8 @@ def describe(
     numbers: dict[int, range] = {}
     tensors: list[_core.TensorSpec] = []
     frozen: set[int] = set()
-    uses, moments = [], {}
+    uses: list[_core.WeightUse] = []
+    moments: dict[int, int] = {}
     wide = replace(config, moment_dtype="fp32")
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(prefix, recurse=False):

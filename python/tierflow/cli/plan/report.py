@@ -104,6 +104,11 @@ def _verdicts(result: Result) -> list[str]:
         f"bottleneck: {step['bottleneck']} (busy: {busy})",
         f"offload: {_hiding(result)}",
     ]
+    if (together := step["micro_batches_together"]) > 1:
+        routes = step["moved_activation_bytes"].items()
+        moved = ", ".join(f"{route} {format_size(size)}" for route, size in routes if size)
+        line = f"accumulation: {together} micro-batches pass each layer together"
+        lines.append(f"{line}; their activations add {moved} a step" if moved else line)
     if written := step["disk_write_bytes_per_day"]:
         each = " from each rank" if result["ranks"] > 1 else ""
         lines.append(f"SSD writes: {written / 1e12:,.1f} TB a day{each}")
@@ -128,9 +133,9 @@ def _hiding(result: Result) -> str:
     if step["hidden"]:
         return verdict
     if batches is None:
-        return f"{verdict}. Accumulation cannot hide it: each batch waits for its own transfers"
+        return f"{verdict}. Accumulation cannot hide it"
     return (
-        f"{verdict}. Plain accumulation does as well from "
+        f"{verdict}. Accumulation does as well from "
         f"{batches * result['batch_tokens']:,} (--accumulate {batches})"
     )
 

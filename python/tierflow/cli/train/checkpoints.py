@@ -52,7 +52,7 @@ def saved_identity(folder: Path) -> dict[str, Any] | None:
         extra = stored.decode(stored.description["extra"])
     if not isinstance(extra, dict) or "run" not in extra:
         raise CommandError(f"{found[-1]} was not saved by tierflow train")
-    identity = {"--optimizer": "adamw"} | extra["run"]
+    identity: dict[str, Any] = {"--optimizer": "adamw"} | extra["run"]
     # Release 0.1 learnt every token, and its checksum is of tokens that were cut in another way.
     return identity if "--loss-on" in identity else identity | {"--loss-on": "all", "--data": None}
 

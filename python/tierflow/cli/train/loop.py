@@ -203,11 +203,7 @@ class Run:
             return scaler.scale(self.loss(batch) * (batch.targets * team.size / targets))
 
         model.train()
-        losses = []
-        for number, batch in enumerate(batches, 1):
-            with nullcontext() if number == len(batches) else model.no_sync():  # type: ignore[operator]
-                losses.append(loss := loss_of(batch))
-                loss.backward()
+        losses = tierflow.accumulate(model, batches, loss_of)
         (total,) = team.sum(sum(loss.item() for loss in losses) / scaler.get_scale())
         return total / team.size, int(tokens)
 

@@ -136,7 +136,11 @@ def _csv(file: TextIO, name: str) -> Iterator[Row]:
     # Names of columns hold none of these, though their cells may.
     delimiter = max("\t,;" if ".tsv" in name.lower() else ",;\t", key=first.count)
     csv.field_size_limit(LONGEST_LINE_CHARS)
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+    # A space that starts a cell is text, unless the header shows that the file is written so.
+    is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    reader = csv.reader(
+        chain([first], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     where = f"{name}, line {skipped + 1}"
     try:
         header = next(reader)

@@ -63,6 +63,8 @@ def recognise(row: Row, field: str | None, passage_chars: int) -> Iterator[Examp
         yield _instruction(where, columns, answer)
     elif "text" in present:
         yield from _texts(where, _string(where, "text", present["text"]), passage_chars)
+    elif empty := {*_CHAT_COLUMNS, "prompt", "instruction"} & (present.keys() - columns):
+        raise CommandError(f'{where}: "{min(empty)}" is empty; fill it, or remove the row')
     else:
         raise CommandError(
             f"{where}: its filled columns are {_excerpt(list(columns), 200)}, and the known "
