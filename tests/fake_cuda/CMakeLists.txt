@@ -49,3 +49,6 @@ if(TARGET fake_cuda_core_test)
   gtest_discover_tests(fake_cuda_core_test TEST_PREFIX stand-in/ TEST_FILTER *cuda*:*Cuda*
     DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endif()
+
+# clang-tidy looks for its settings above the joined source, which is in the build folder.
+configure_file(.clang-tidy .clang-tidy COPYONLY)

@@ -5,7 +5,11 @@ import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
 
-ADAPTERS = {"torch": "fake_gpu.pytorch", "triton.language.extra.libdevice": "fake_gpu.libdevice"}
+ADAPTERS = {
+    "torch": "fake_gpu.pytorch",
+    "triton.language.extra.libdevice": "fake_gpu.libdevice",
+    "bitsandbytes": "fake_gpu.bitsandbytes",
+}
 
 
 class StandInFinder:

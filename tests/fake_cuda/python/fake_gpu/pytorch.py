@@ -7,6 +7,8 @@ autocast and the generators' state.
 import threading
 import warnings
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
 
 import torch
 
@@ -30,6 +32,8 @@ _NATIVE = {
 # These have one kernel for all devices, which goes on to compiled code.
 _COMMON = {"convolution"}
 _INDEXING = {"index", "_unsafe_index", "index_put_", "_index_put_impl_"}
+# These ops on sparse tensors have compiled kernels. The tests' others are made of dense ops.
+_SPARSE = ("_coalesce.default", "sparse_mask.default", "add_.Tensor")
 _SUBSTITUTES = cuda_only.KERNELS | {"alltoall_": nccl.all_to_all}
 
 _libraries = {}
@@ -70,13 +74,13 @@ def run_on_host(name):
     _override(name, _HostKernel(name))
 
 
-def _override(name, kernel):
+def _override(name, kernel, key="CUDA"):
     namespace = name.partition("::")[0]
     if namespace not in _libraries:
         _libraries[namespace] = torch.library.Library(namespace, "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        _libraries[namespace].impl(name, kernel, "CUDA", allow_override=True)
+        _libraries[namespace].impl(name, kernel, key, allow_override=True)
 
 
 def _override_all():
@@ -90,6 +94,9 @@ def _override_all():
         if not any(one.alias_info and not one.alias_info.is_write for one in results):
             run_on_host(name)
     _override("aten::copy_", _copy)
+    for name in _SPARSE:
+        op = attrgetter(name)(torch.ops.aten)
+        _override(op.name(), partial(_on_copies, op), "SparseCUDA")
 
 
 def _launch(device):
@@ -109,6 +116,14 @@ def _copy(target, source, non_blocking=False):
             library.fake_gpu_wait()
         on_host(target).copy_(on_host(source))
     return target
+
+
+def _on_copies(op, first, *others, **options):
+    """A sparse tensor has no bytes of its own to view."""
+    if any(one.device != first.device for one in others):
+        raise RuntimeError(f"{op}: Expected all tensors to be on the same device")
+    result = op(first.cpu(), *(one.cpu() for one in others), **options).to(first.device)
+    return first.copy_(result) if op._schema.is_mutable else result
 
 
 def _leaves(values):
@@ -204,6 +219,8 @@ class _HostKernel:
                 return value
             if id(value) in originals:
                 return originals[id(value)][0]
+            if value.is_sparse:
+                return value.to(device)
             result = torch.empty_like(value, device=device)
             on_host(result).copy_(value)
             return result
