@@ -5,6 +5,7 @@ import os
 import pkgutil
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from gpu_check import bundle, measures
 from gpu_check.runner import BUILD, DISK, FIGURES, ON_STAND_IN, ROOT, Ended, Run, is_rehearsal
 
 ROUNDS = {
-    "works": ["cpp-tests", "parity", "python-tests", "train"],
+    "works": ["cpp-tests", "parity", "triton", "python-tests", "train"],
     "speed": ["resident", "fits", "copies", "device-adam", "trace"],
     "size": ["largest"],
 }
@@ -96,6 +97,21 @@ def python_tests(run: Run) -> None:
     run.figures["pytest"] = output.splitlines()[-1]
 
 
+def triton(run: Run) -> None:
+    """Apart from the other tests, so that it cannot pass by being skipped or interpreted."""
+    test = "tests/python/params/test_kernels.py::test_a_triton_kernel"
+    with tempfile.TemporaryDirectory() as cache:
+        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+        device = "cuda" if run.device == "cuda" else "cpu"
+        output = run.command("env", f"TRITON_CACHE_DIR={cache}", *pytest, f"{test}[{device}]")
+        compiled = sorted({one.stem for one in Path(cache).rglob("*.cubin")})
+    run.figures.update(pytest=output.splitlines()[-1], compiled=compiled)
+    if not run.figures["pytest"].startswith("1 passed"):
+        raise Ended("failed", f"the test did not run:\n{output}")
+    if not compiled and not is_rehearsal(run.device):
+        raise Ended("failed", "Triton compiled no kernel; unset TRITON_INTERPRET")
+
+
 def sanitizer(run: Run) -> None:
     _need_real_gpu(run)
     for tool in ("memcheck", "racecheck", "synccheck"):
@@ -150,6 +166,7 @@ def _need_real_gpu(run: Run) -> None:
 _MEASURES = [one.name for one in pkgutil.iter_modules(measures.__path__)]
 STAGES: dict[str, Callable[[Run], None]] = {
     "cpp-tests": cpp_tests,
+    "triton": triton,
     "python-tests": python_tests,
     **{name.replace("_", "-"): partial(measure, name) for name in _MEASURES},
     "device-adam": device_adam,

@@ -1,5 +1,6 @@
 """LoRA of rank 8 on q and v, over a base in NF4 or in bf16."""
 
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,7 @@ def with_lora(model: Any, case: Case, **options: Any) -> Any:
 
 def generated_in_nf4(case: Case, device: torch.device) -> Any:
     """No more than one weight ever exists in 16 bits."""
-    import bitsandbytes as bnb
-
+    layers: Any = importlib.import_module("bitsandbytes.nn")
     with torch.device("meta"):
         model = case.model()
     for name, module in list(model.named_modules()):
@@ -65,8 +65,8 @@ def generated_in_nf4(case: Case, device: torch.device) -> Any:
             module.weight = torch.nn.Parameter(values)
             continue
         sizes = module.in_features, module.out_features
-        layer: Any = bnb.nn.Linear4bit(*sizes, False, case.dtype, quant_type="nf4", device="meta")
-        layer.weight = bnb.nn.Params4bit(values, quant_type="nf4", module=layer).to(device)
+        layer = layers.Linear4bit(*sizes, False, case.dtype, quant_type="nf4", device="meta")
+        layer.weight = layers.Params4bit(values, quant_type="nf4", module=layer).to(device)
         model.set_submodule(name, layer)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
     model.is_loaded_in_4bit = True

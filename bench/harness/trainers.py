@@ -151,7 +151,10 @@ class Turns(Tierflow):
 
     def passes(self) -> torch.Tensor:
         batches = [self.ids] * self.case.micro_batches
-        return self.library.accumulate(self.model, batches, lambda _: self.loss())[-1]
+        losses: list[torch.Tensor] = self.library.accumulate(
+            self.model, batches, lambda _: self.loss()
+        )
+        return losses[-1]
 
 
 class DeepSpeed(Compute):

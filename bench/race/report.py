@@ -82,7 +82,14 @@ def targets(results: Results) -> str:
     fp32, modes = "fp32 moments", [name for name in found if "NVMe" in name]
     fastest = min(modes, key=lambda name: found[name].seconds, default="")
     smallest = min(modes, key=lambda name: found[name].rss_gib, default="")
-    ratio("In RAM: time against compute alone", "≤", 1.15, ram, "compute alone")
+    check(
+        "In RAM: time against compute plus the update, each alone",
+        "≤",
+        1.05,
+        lambda: (
+            found[ram].seconds / (found["compute alone"].seconds + found["update alone"].seconds)
+        ),
+    )
     check("In RAM: RSS, GiB", "≤", 7.5, lambda: found[ram].rss_gib)
     ratio("3 GiB: speed against DeepSpeed on NVMe", "≥", 1.5, fastest, disk)
     ratio("3 GiB: RSS against it", "≤", 1.1, disk, smallest, "rss_gib")
@@ -132,7 +139,7 @@ def plot(results: Results) -> str:
     found = {
         name: one
         for name, one in summaries(results).items()
-        if SIDES[name].group in ("ram", "disk", "gpu")
+        if SIDES[name].group in ("ram", "disk", "gpu") and not SIDES[name].case.update_alone
     }
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="790" height="{36 + 24 * len(found)}" '

@@ -68,6 +68,7 @@ _PIPELINED = _NVME | {
 
 SIDES = {
     "compute alone": _side("ram", "Compute"),
+    "update alone": Side("ram", Case(LLAMA_478M, tokens=16, update_alone=True)),
     "tierflow in RAM": _side("ram", "Tierflow"),
     "PyTorch, fp32 masters": _side("ram", "Masters"),
     "FSDP2 with offload": _side("gpu", "Fsdp2"),

@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ from harness.trainers import training
 SHAPE = Shape(32, 64, 32, 4, 4, 256)
 TARGET_RATIO = 1.3
 PLAIN = "PyTorch, fused AdamW"
-SIDES = {
+SIDES: dict[str, tuple[str, dict[str, Any]]] = {
     PLAIN: ("Fused", {}),
     "tierflow": ("Tierflow", {"threads": 1}),
     "tierflow, blocks=[]": ("Tierflow", {"threads": 1, "blocks": []}),
@@ -42,7 +43,9 @@ def main() -> None:
     print(f"{'':22} ms a step  ratio in the median round (target {TARGET_RATIO})")
     for name, spans in results.items():
         ratios = (a.seconds / b.seconds for a, b in zip(spans, results[PLAIN], strict=True))
-        print(f"{name:22} {timing.median_seconds(spans) * 1e3:9.1f}  {statistics.median(ratios):.3f}")
+        print(
+            f"{name:22} {timing.median_seconds(spans) * 1e3:9.1f}  {statistics.median(ratios):.3f}"
+        )
 
 
 if __name__ == "__main__":
