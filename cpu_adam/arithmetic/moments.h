@@ -1,6 +1,6 @@
 #pragma once
 
-// Moments in 16 and 8 bits, one element at a time, on the bits of fp32 values. `docs/kernels.md`
+// Moments in 16 and 8 bits, one element at a time, on the bits of fp32 values. `docs/cpp.md`
 // describes the formats. Integer arithmetic alone, so that every processor agrees.
 
 #include <cstdint>

@@ -154,6 +154,15 @@ def version(tensor: Tensor) -> int:
 version_and_requires_grad = operator.attrgetter("_version", "requires_grad")
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, and nothing public tells their age."""
+    return int(_C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def current_stream(gpu: int) -> int:
     """`torch.cuda.current_stream` takes as long as a small op, to make an object around it."""
     stream: int = _C._cuda_getCurrentRawStream(gpu)
@@ -352,12 +361,12 @@ class Switches:
         self._keys, self._python = _word_with(tensor._cdata, 22, keys), keys ^ plain_keys
         self._address = _word_with(own_storage(plain)._cdata, 8, plain.data_ptr())
 
-        before = _read_words(storage._cdata, 8)
-        _C._set_storage_data_ptr_access_error_msg(storage._cdata, "")
-        changes = [a ^ b for a, b in zip(before, _read_words(storage._cdata, 8), strict=True)]
-        flags = [one for one in changes if one and not one & ~0x0101010101010101]
-        self._refusal = flags[0]
-        self._flags = changes.index(self._refusal) - 1
+        refuse = _C._set_storage_data_ptr_access_error_msg
+        self._flags, self._refusal = _flags_of(storage, lambda: refuse(storage._cdata, ""))
+        # An op that enlarged the storage would crash. NumPy's arrays forbid that in the same way.
+        growing = torch.zeros(2, device=cpu)
+        place, resizable = _flags_of(own_storage(growing), growing.numpy)
+        self._usable = ~(self._refusal | resizable * (place == self._flags))
 
         self.point(storage, plain.data_ptr())
         self.make_plain(tensor)
@@ -368,13 +377,13 @@ class Switches:
             works = False
         self.make_subclass(tensor)
         self.empty(storage)
-        if not works:
+        if not works or storage.resizable():
             raise LookupError("a storage cannot be pointed at other memory")
 
     def point(self, storage: Any, address: int) -> None:
         first = storage._cdata >> 3
         _words[first + self._address] = address
-        _words[first + self._flags] &= ~self._refusal
+        _words[first + self._flags] &= self._usable
 
     def empty(self, storage: Any) -> None:
         """Any use of a tensor that lies in it then raises, where an empty storage would crash."""
@@ -394,6 +403,15 @@ class Switches:
 
 def _read_words(address: int, count: int) -> list[int]:
     return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def _flags_of(storage: Any, change: Callable[[], object]) -> tuple[int, int]:
+    """The place, as of `_word_with`, and the bits of the booleans that `change` flips."""
+    before = _read_words(storage._cdata, 8)
+    change()
+    changes = [a ^ b for a, b in zip(before, _read_words(storage._cdata, 8), strict=True)]
+    flags = [one for one in changes if one and not one & ~0x0101010101010101]
+    return changes.index(flags[0]) - 1, flags[0]
 
 
 def _word_with(address: int, count: int, value: int) -> int:

@@ -1,4 +1,4 @@
-"""`transformers.Trainer` with offload. docs/trainers/transformers.md describes it."""
+"""`transformers.Trainer` with offload. docs/trainers.md describes it."""
 
 import dataclasses
 import os
@@ -123,7 +123,7 @@ class Trainer(transformers.Trainer):
         """The first call after the optimizer is made, by whichever subclass."""
         if training:
             if self.args.save_strategy != "no":
-                check_mount(self.args.output_dir, _write_weights)
+                check_mount(str(self.args.output_dir), _write_weights)
             offload(self.model)  # Adopts what was added since, such as an adapter.
             take_over(self.optimizer)
         return super()._wrap_model(model, training, *args, **kwargs)

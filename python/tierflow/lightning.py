@@ -1,4 +1,4 @@
-"""A Lightning strategy that offloads. docs/trainers/lightning.md describes it."""
+"""A Lightning strategy that offloads. docs/trainers.md describes it."""
 
 import dataclasses
 import functools
@@ -178,7 +178,7 @@ class Strategy(DDPStrategy):
             if (
                 plain := self._as_plain(checkpoint, "." if "://" in folder else folder)
             ) is not None:
-                self.checkpoint_io.save_checkpoint(plain, filepath, storage_options=storage_options)
+                self.checkpoint_io.save_checkpoint(plain, filepath, storage_options)  # type: ignore[arg-type]
             return
         _refuse_remote(path, storage_options)
         if "optimizer_states" in checkpoint:
@@ -200,7 +200,9 @@ class Strategy(DDPStrategy):
         """A file at the path waits beside it, until the folder that replaces it is whole."""
         aside = path.with_name(f"{path.name}.old")
         moves = self.is_global_zero and path.is_file()
-        only_session(self._module).ranks.on_first(lambda: moves and files.move(path, aside))
+        only_session(self._module).ranks.on_first(
+            lambda: files.move(path, aside) if moves else None
+        )
         try:
             yield
         except BaseException:

@@ -13,7 +13,7 @@ namespace tierflow::measure {
 inline constexpr std::array<std::string_view, 6> kParts{"ram",  "adam",     "disk",
                                                         "link", "together", "matmul"};
 
-/// The flags of `tierflow bench`, by whose names errors call them. `docs/bench.md` describes each.
+/// The flags of `tierflow bench`, by whose names errors call them. `docs/diagnosis.md` has each.
 struct Options {
   std::vector<std::string> only;  ///< Of `kParts`. Empty means all.
   std::string device = "auto";

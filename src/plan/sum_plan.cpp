@@ -225,7 +225,7 @@ class TurnPlanner {
 };
 
 Plan with_turns(std::span<const Demand> demands, const Budgets& budgets) {
-  const Plan plain = place(demands, budgets);
+  Plan plain = place(demands, budgets);
   if (budgets.turns.micro_batches < 2) return plain;
   return TurnPlanner(demands, budgets, plain).best().value_or(plain);
 }

@@ -224,6 +224,7 @@ void Core::read_master(Record& record, std::size_t first, std::span<float> maste
 void Core::write_master(Record& record, std::size_t first, std::span<const float> masters) {
   reserve(settled(record, Until::saved), Field::remainder);
   change_weight(record, true, [&] { fields.write_master(record, first, masters); });
+  record.gradient.applied = true;  // This is how an optimizer of the caller's own ends a sum.
   heap.handed_over(masters.size_bytes());
 }
 

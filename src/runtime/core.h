@@ -121,6 +121,7 @@ class Core final : public Backend {
   Plan plan_;
   bool sums_are_refused_ = false;  ///< The machine lacked what a plan for them counted on.
   std::size_t most_turns_ = 1;
+  std::uint64_t step_of_turns_ = 0;
   std::uint64_t steps_ = 0;
   bool budget_is_given_;
   std::optional<DeviceBudget> device_budget_;  ///< Set while the budget follows the card.

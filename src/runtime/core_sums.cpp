@@ -1,6 +1,7 @@
 // Makes room for accumulation: for long sums, and for micro-batches that take turns.
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "runtime/core.h"
@@ -14,7 +15,8 @@ void Core::prepare_long_sums() {
 }
 
 TurnPlan Core::plan_turns(Turns turns) {
-  most_turns_ = 1;
+  // A step may ask several times, and its last group may be a smaller one.
+  if (std::exchange(step_of_turns_, steps_) != steps_) most_turns_ = 1;
   if (any_leased()) return {};
   if (!sums_are_refused_ && budgets.turns.add(turns)) {
     budgets.long_sums |= turns.micro_batches > kPlainTerms;

@@ -79,8 +79,7 @@ WeightFile::WeightFile(std::filesystem::path path)
   alignas(kPageBytes) std::array<std::byte, kPageBytes> page{};
   struct stat other {};
   if (fstat(direct_.number, &other) == 0 && same_contents(other, opened_) &&
-      fcntl(direct_.number, F_SETFL, O_DIRECT) == 0 &&
-      read_fully(direct_.number, 0, page) == 0) {
+      fcntl(direct_.number, F_SETFL, O_DIRECT) == 0 && read_fully(direct_.number, 0, page) == 0) {
     for_engine_ = direct_.number;
   }
 }

@@ -50,6 +50,7 @@ FORMATS = {
 
 def load(folder, kind=None, settings=None, device="cpu", **options):
     """`kind` is None for a checkpoint that is to stay as it is."""
+    options["use_kernels"] = False  # Or a GPU's run would fetch some from the Hub.
     if kind is not None:
         options["quantization_config"] = FORMATS[kind]()
     if settings is None:

@@ -138,8 +138,8 @@ TEST_P(Api, OldValuesBringTheirMastersBackUntilTheNextUpdate) {
     Checkpoint(saved.path() / "c").read("w", std::as_writable_bytes(std::span(in_file)));
     EXPECT_EQ(in_file, swapped);
 
-    runtime_.write(id, Field::weight, 77, std::span(weight).subspan(2 * 77));
-    runtime_.write(id, Field::weight, 0, std::span(weight).first(2 * 77));
+    runtime_.write(id, Field::weight, 77, std::span(weight).subspan(std::size_t{2} * 77));
+    runtime_.write(id, Field::weight, 0, std::span(weight).first(std::size_t{2} * 77));
     step(id, {.lr = 0});
     EXPECT_EQ(masters(id), before);
 

@@ -99,7 +99,7 @@ TEST(Sums, AnyPlacementAndOrderGiveTheSameBits) {
   const TempFolder swap;
   PerTier<int> carried;
   int planned = 0;
-  for (std::uint64_t seed = 0; seed < rounds("TIERFLOW_SCHEDULES", 72) / 2; ++seed) {
+  for (std::uint64_t seed = 0; seed < rounds("TIERFLOW_SCHEDULES", 72); ++seed) {
     SCOPED_TRACE(seed);
     SumLoop loop{Workload::draw(seed), 2 + seed % 5 * 3, seed % 4 == 1};
     loop.work.pairs = loop.work.stashes = false;
@@ -176,7 +176,7 @@ TEST(Sums, TurnsMoveWhatOneMicroBatchDoes) {
     const Stats stats = runtime.stats();
     const auto moved = [&](Route route, Field field) {
       return static_cast<double>(stats.moved_bytes[route][field] - before[route][field]) /
-             (48 * 8 * kChunk);
+             (kChunk * 48 * 8);
     };
     EXPECT_EQ(stats.micro_batches_together, loop.count);
     EXPECT_LE(moved(discrete ? Route::upload : Route::disk_read, Field::weight), 4);

@@ -77,8 +77,8 @@ def export_alone(
         raise CheckpointError(f"merge=True needs a model; load {source} into its own first")
     else:
         origin = _of_checkpoint(source, wanted)
-    for name in (*folder.glob("config.json"), *folder.glob(f"{origin.format.stem}*.safetensors*")):
-        raise CheckpointError(f"{name} exists; export to a new folder")
+    for path in (*folder.glob("config.json"), *folder.glob(f"{origin.format.stem}*.safetensors*")):
+        raise CheckpointError(f"{path} exists; export to a new folder")
 
     written: list[pathlib.Path] = []
     try:

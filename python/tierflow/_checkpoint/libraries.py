@@ -78,7 +78,7 @@ class Format:
                 "merge_and_unload() returns, or write the adapters with save_pretrained"
             )
         if self._own.get("config", {}).get("quantization_config"):
-            return "it is quantised; export the model with merge=True, or write it with save_pretrained"
+            return "it is quantised; export the model with merge=True, or use save_pretrained"
         return None
 
     def forget_quantiser_and_lost_ties(self, model: Module) -> None:
@@ -128,7 +128,7 @@ class Format:
             import transformers
 
             kind = getattr(transformers, config["architectures"][0], None)
-            base = transformers.PreTrainedModel
+            base: type = transformers.PreTrainedModel
         else:
             import diffusers
 

@@ -109,7 +109,8 @@ def _merged(module: Module, weight: Tensor, changes: list[tuple[Any, str]]) -> T
             values = layer.lora_variant[adapter].merge_safe(layer, adapter, values)
         else:
             values += layer.get_delta_weight(adapter)
-    return values.T if _was_transposed(module) else values
+    merged: torch.Tensor = values.T if _was_transposed(module) else values
+    return merged
 
 
 def _unpacked(module: Module, weight: Any) -> Any:

@@ -232,7 +232,7 @@ class _Contents:
                 if parameter.is_contiguous() and is_field(value, record, field)
             }
             is_fused = any(is_field(one, record, Field.moment1) for one in entry.values())
-            if is_fused and "step" in entry:
+            if (is_fused or moments) and "step" in entry:
                 entry["step"] = int(entry["step"])
             if moments:
                 self.streamed[record] = key

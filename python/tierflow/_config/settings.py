@@ -127,7 +127,7 @@ class Config:
         auto: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> "Config":
-        """Reads a DeepSpeed configuration, which `settings` override. See docs/deepspeed.md.
+        """Reads a DeepSpeed configuration, which `settings` override. See docs/moving.md.
 
         `auto` has values for keys that are "auto". What tierflow lacks raises only when a model
         is offloaded, and the file's `nvme_path` is made then.

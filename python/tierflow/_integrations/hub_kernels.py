@@ -22,9 +22,10 @@ def set_use_kernels(stock: Any, model: Any, *args: Any, **options: Any) -> None:
 
 
 def swap_for_the_device(model: torch.nn.Module) -> None:
+    module: Any
     for module in model.modules():
         if hasattr(type(module), "reset_kernels") and module.use_kernels:
-            _swap_or_do_without(module, functools.partial(module.set_use_kernels, True))  # type: ignore[arg-type]
+            _swap_or_do_without(module, functools.partial(module.set_use_kernels, True))
 
 
 def _swap_or_do_without(model: Any, swap: Callable[[], object]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from bisect import bisect_left
 from os.path import commonprefix
 from pathlib import Path
@@ -41,6 +42,10 @@ class ModelFiles:
         for key, entry in self.entries.items():
             layer = key.rpartition(".")[0] + "."
             siblings = keys[bisect_left(keys, layer) : bisect_left(keys, layer[:-1] + "/")]
+            if method == "fp8" and (experts := re.match(r".*\.experts\.", key)):
+                # transformers saves each expert's payload by itself, and their scales together.
+                fused = (f"{experts[0]}{one}_proj_scale_inv" for one in ("gate_up", "down"))
+                siblings += [one for one in fused if one in self.entries]
             if lacking := _lacking(
                 method, key, entry, {one: self.entries[one] for one in siblings}
             ):
@@ -51,8 +56,8 @@ class ModelFiles:
 
     def nearest_holder(self, key: str) -> Path | None:
         """The file that has the key's neighbours."""
-        nearest = max(self._holders, key=lambda one: len(commonprefix([one, key])), default="")
-        return self._holders.get(nearest)
+        shared = {one: len(commonprefix([one, key])) for one in self._holders}  # noqa: RUF071
+        return self._holders.get(max(shared, key=shared.__getitem__, default=""))
 
     def holder_of(self, key: str) -> Path | None:
         """A file may have its keys with or without the prefix of the base model."""

@@ -19,7 +19,7 @@ from tierflow._offload.capacity import expect
 from tierflow._offload.members import join, settle
 from tierflow._params.candidates import Candidate, excluded_in
 from tierflow._params.foreign import is_from, is_quantised
-from tierflow._params.formats import named_hidden_parts
+from tierflow._params.formats import is_4bit, named_hidden_parts
 from tierflow._patching import during
 from tierflow._runtime.session import Member
 from tierflow._runtime.sources import CPU
@@ -56,7 +56,11 @@ def from_pretrained(
             during("get_hf_quantizer", loader.quantiser.choose),
             during("caching_allocator_warmup", lambda *_, **__: None),
         ):
-            model, report = cls.from_pretrained(name, **kwargs)
+            try:
+                model, report = cls.from_pretrained(name, **kwargs)
+            except NotImplementedError:  # It has tried to initialise packed bytes.
+                loader.check_loaded(name)
+                raise
         if report["mismatched_keys"] and not may_mismatch:
             key, saved, wanted = min(report["mismatched_keys"])
             raise CheckpointError(
@@ -123,8 +127,14 @@ class _Loader(Builder):
     def check_quantised(self, model: Module, name: object, missing: Iterable[str]) -> None:
         """A quantised layer has no sensible start of its own."""
         self._check_scales()
-        for key in sorted(missing) if self.quantiser.chosen else ():
-            prefix, _, own = key.rpartition(".")
+        # A payload that is labelled as floats would pass for a weight without its scales.
+        bare = [
+            f"{prefix}.weight.absmax"
+            for prefix, layer in model.named_modules()
+            if type(layer).__name__ == "Linear4bit" and not is_4bit(layer.weight)
+        ]
+        for key in sorted(missing) + bare if self.quantiser.chosen else ():
+            prefix, _, own = key.removesuffix(".absmax").rpartition(".")
             layer = dict(model.named_modules()).get(prefix)
             if own != "bias" and (
                 is_from(layer, "bitsandbytes") or (layer and is_quantised(layer))
@@ -135,9 +145,19 @@ class _Loader(Builder):
                     "again, or have quantization_config skip that layer"
                 )
 
+    def check_loaded(self, name: object) -> None:
+        """For a load that has ended before its report."""
+        if self.quantiser.chosen:
+            named = (model := self._model()).named_parameters()
+            missing = [key for key, one in named if not getattr(one, "_is_hf_initialized", False)]
+            self.check_quantised(model, name, missing)
+
+    def _model(self) -> Module:
+        return max(self.roots(), key=lambda root: sum(1 for _ in root.modules()))
+
     def name_of(self, module: Module, name: str) -> str:
         if self._prefixes is None:
-            model = max(self.roots(), key=lambda root: sum(1 for _ in root.modules()))
+            model = self._model()
             self._prefixes = {id(one): prefix for prefix, one in model.named_modules()}
             excluded_in([model], self.member.config, strict=True)
             self._check_scales()

@@ -1,4 +1,4 @@
-"""All that tierflow changes in other libraries. docs/integrations.md says why, row by row.
+"""All that tierflow changes in other libraries. docs/trainers.md says why, row by row.
 
 Each wrapped function behaves as before for a model that is not offloaded.
 """

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from tierflow._offload.members import only_session
-from tierflow._turns.step import Reach, Step, note_plain_order
+from tierflow._turns.state import Reach
+from tierflow._turns.step import Step, note_plain_order
 
 # TRL's figures for the log. They change with the loss, which is computed in the plain order.
 _METRICS = frozenset({"_metrics", "_stored_metrics", "_total_train_tokens"})

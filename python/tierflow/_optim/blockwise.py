@@ -151,7 +151,7 @@ def _make_room(optimizer: Optimizer, rule: Rule, slots: Slots, works: list[_Work
             else:
                 slot.retire(Field.moment1)
                 work.slots[key] = slot
-        work.slots |= {k: slot for k, v in entry.items() if (slot := slots.slot_of(v, record))}
+        work.slots |= {k: own for k, v in entry.items() if (own := slots.slot_of(v, record))}
 
 
 def _probe(optimizer: Optimizer, rule: Rule, work: _Work) -> dict[str, torch.Size]:

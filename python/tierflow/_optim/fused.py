@@ -207,7 +207,7 @@ class Fused:
                 and source.real is None
                 and gradient.stride() == record.stride
                 and getattr(parameter, "_source", None) is known.source
-                and known.source.real is None
+                and known.source.real is None  # type: ignore[union-attr]
                 and record.stepped_by is token
                 and known.moments == moments
                 and (entry is None or (record.optimizer is token and state.get(parameter) is entry))

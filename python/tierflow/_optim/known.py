@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from typing import Any
 
 import torch
 
@@ -17,12 +18,14 @@ def rule_of(kind: type[torch.optim.Optimizer]) -> Rule | None:
     elementwise = [PlainLion, *(getattr(torch.optim, name) for name in _ELEMENTWISE.split())]
     others = [getattr(torch.optim, name) for name in _ON_WHOLE_TENSORS.split()]
     others.append(getattr(sys.modules.get("transformers.optimization"), "Adafactor", None))
-    base = next((one for one in kind.__mro__ if one in elementwise or one in others), None)
+    base: Any = next((one for one in kind.__mro__ if one in elementwise or one in others), None)
     step = inspect.unwrap(kind.step)
     if base is None or step is not inspect.unwrap(base.step) or not _is_own(step, base):
         return None
     helpers = [one for one in vars(base) if one.startswith("_") and not one.startswith("__")]
-    if any(getattr(kind, one) != getattr(base, one) for one in helpers):
+    # `torch.compile` wraps some of them anew on each class.
+    pairs = ((getattr(kind, one), getattr(base, one)) for one in helpers)
+    if any(inspect.unwrap(own) != inspect.unwrap(stock) for own, stock in pairs):
         return None
     return Rule(step, base in elementwise)
 

@@ -59,7 +59,8 @@ class Slots:
 
         needs: dict[Session, list[tuple[Record, int]]] = {}
         for owner in wanted:
-            needs.setdefault(owner.session, []).append((owner, 0))
+            # Adagrad makes entries for frozen parameters too.
+            needs.setdefault(owner.session, []).extend([] if owner.is_packed else [(owner, 0)])
         added = [
             (owner, index, slot)
             for member, asked in missing.items()
@@ -197,7 +198,7 @@ def _make_lazy(tensor: Tensor, owner: Record) -> None:
     source = State(owner, layout_of(tensor), tensor.device, lambda: other)
     other = handle_of(source)
     _torch.swap_bare(tensor, other)
-    tensor.__class__, other.__class__ = Handle, Tensor
+    tensor.__class__, other.__class__ = Handle, Tensor  # type: ignore[assignment]
     del vars(other)["_source"]
     vars(tensor)["_source"] = source
 

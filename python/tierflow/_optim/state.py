@@ -144,7 +144,7 @@ def restore_remainder(saved: Entry, record: Record) -> None:
     )
     record.retire(None)
     record.retire(Field.remainder)
-    if usable:
+    if usable and remainder is not None and checksum is not None:
         values = record.arrange(remainder, dtype, CPU)
         record.restore_remainder(values, int(checksum) + 2**63)
     else:

@@ -5,6 +5,7 @@ module with parameters, such as the embedding. A module that holds a stack of la
 only of its own parameters. So is one that the window cannot take whole: its parts then take over.
 """
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -79,13 +80,21 @@ class Block:
         self._follow_plan(plan_number)
         return _alive(self._weights if whole else self._without_experts)
 
-    def wanted_in_backward(self, plan_number: int) -> Sequence[Tensor]:
+    def wanted_in_backward(self) -> Sequence[Tensor]:
         """A lookup's gradient does not need the table."""
-        self._follow_plan(plan_number)
         return _alive(self._without_tables)
 
+    def hook(self) -> Callable[[object], None]:
+        """For the gradient of the present call's output."""
+        return functools.partial(self._on_gradient, self._chosen)
+
     @_torch.untraced
-    def on_gradient(self, _: object) -> None:
+    def _on_gradient(self, chosen: Weights, _: object) -> None:
+        """Backward needs the weights that forward had, even if a new plan has less room."""
+        if chosen is not self._chosen:
+            self._split(chosen is not self._all)
+            self._choose(chosen)
+            self._plan_number = -1
         self.session.blocks.reach(self)
 
     def is_new(self) -> bool:
@@ -106,6 +115,8 @@ class Block:
 
     def _follow_plan(self, plan_number: int) -> None:
         if self._plan_number == plan_number or not self._must_fit:
+            return
+        if _torch.current_pass() != -1 and self._calls:  # A recomputation is as its forward was.
             return
         self._plan_number = plan_number
         fits = self._fits(self._all)
@@ -128,7 +139,7 @@ class Block:
                 _forget_blocks(child, self.session)
 
     def _choose(self, weights: Weights) -> None:
-        self._weights = list(weights.values())
+        self._chosen, self._weights = weights, list(weights.values())
         self._without_experts = [one for name, one in weights.items() if "expert" not in name]
         self._without_tables = [one for one in self._weights if id(one()) not in self._tables]
 

@@ -139,7 +139,7 @@ def unknown_format(module: Module) -> str | None:
 
 def make_ready(module: Any) -> None:
     """Leaves each of the module's packed weights one tensor, in the form that training uses."""
-    weight = _torch.own_parameters(module).get("weight")
+    weight: Any = _torch.own_parameters(module).get("weight")
     if is_8bit(weight) and not awaits_quantising(weight) and hasattr(module, "state"):
         module.state.CB, module.state.SCB = weight, row_scales(module, weight)
         weight.CB, weight.SCB = None, module.state.SCB

@@ -13,6 +13,8 @@ One thread does this at a time. Once two have been seen at work together, all us
 """
 
 import functools
+import itertools
+import operator
 import sys
 import threading
 import weakref
@@ -37,6 +39,9 @@ if TYPE_CHECKING:
 
 Tensor = torch.Tensor
 
+# A branch that leads to no loss keeps its views for good, and must not fill the window.
+_MOST_LINGERING = 2
+
 
 @functools.cache
 def switches() -> _torch.Switches:
@@ -48,7 +53,7 @@ class Leased(Handle):
     """A parameter inside its block. It is a plain tensor, but for keeping an eye on `data`."""
 
     __torch_dispatch__ = _torch.NO_TORCH_DISPATCH
-    data_ptr, untyped_storage = Tensor.data_ptr, Tensor.untyped_storage  # type: ignore[assignment]
+    data_ptr, untyped_storage = Tensor.data_ptr, Tensor.untyped_storage
     __dlpack__ = Tensor.__dlpack__  # type: ignore[assignment]
 
     @property
@@ -61,7 +66,12 @@ class Leased(Handle):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        source_of(self).record.session.blocks.assign(self, values)
+        source_of(self).record.session.blocks.give_up(self, values)
+        self.data = values
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        source_of(self).record.session.blocks.give_up(self, args)
+        return self.set_(*args, **kwargs)
 
 
 class _Loan:
@@ -92,6 +102,9 @@ class _Loan:
             source.record.lent = flat
             point(storage, flat.data_ptr())
 
+    def views(self) -> list[int]:
+        return list(map(_torch.storage_users, self._storages))
+
     def close(self) -> None:
         empty = switches().empty
         for source, storage in zip(self._sources, self._storages, strict=True):
@@ -105,12 +118,13 @@ class _Loan:
 class Visit:
     """One forward call of a block."""
 
-    __slots__ = ("block", "has_hooks", "loans", "real")
+    __slots__ = ("block", "first_node", "has_hooks", "loans", "real")
 
     def __init__(self, block: "Block", loans: list[_Loan]) -> None:
         self.block, self.loans = block, loans
         self.real: list[Any] = []
         self.has_hooks = False
+        self.first_node = _torch.next_node_number()
 
 
 class _EndOfPass:
@@ -148,6 +162,8 @@ class Loans:
         self._real: dict[int, list[tuple[Any, int]]] = {}
         self._held: dict[Block, list[_Loan]] = {}  # For backward.
         self._real_in_backward: list[Any] = []
+        self._views: dict[_Loan, list[int]] = {}  # As they were before a recomputation.
+        self._lingering: list[_Loan] = []  # Those of earlier blocks whose backward is not over.
         self._open: list[Block] = []  # Those in their forward call.
         self._node: object = None  # The last one that unpacked a weight.
         self._pass = -1
@@ -177,7 +193,9 @@ class Loans:
         return record.lent if self.is_mine() else None
 
     def may_hand_over(self) -> bool:
-        """Not while the running node needs a weight that it has unpacked."""
+        """Not while a node needs a weight that has been unpacked or recomputed for it."""
+        if any(map(self._has_new_views, self._views)):
+            return False
         return self._node is None or self._node is not _torch.current_node()
 
     def hand_over(self) -> None:
@@ -224,7 +242,7 @@ class Loans:
                 _torch.pop_saved_hooks()
             with self._lock:
                 self._make_handles(visit.real)
-            self._follow(block, output)
+            self._follow(visit, output)
             if block.is_new():
                 self._follow(None, block.attributes())
             if _torch.current_pass() != -1:
@@ -236,12 +254,11 @@ class Loans:
         if (watched := self._real.get(id(parameter))) is not None:
             watched.append((alias, _torch.version(alias)))
 
-    def assign(self, parameter: Any, values: Tensor) -> None:
-        """`parameter.data = values`, inside its block."""
+    def give_up(self, parameter: Any, values: Any) -> None:
+        """Makes it a handle inside its block, since it is about to be set to `values`."""
         self._follow(None, values)
         with self._lock:
             self._make_handles([parameter])
-        parameter.data = values
 
     def _make_real(self, parameters: Sequence[Any]) -> list[Any]:
         make_plain, version = switches().make_plain, _torch.version
@@ -267,18 +284,20 @@ class Loans:
                 if _torch.version(tensor) != version:
                     one._source.loan.lent.note_write(one._source.record)
 
-    def _follow(self, block: "Block | None", value: Any, depth: int = 4) -> None:
-        """Views of weights that leave become handles. `block` is to be leased in backward."""
+    def _follow(self, visit: Visit | None, value: Any, depth: int = 4) -> None:
+        """Views of weights that leave become handles. The visit's block is leased in backward."""
         if type(value) is Tensor:
             if (source := _weight_under(value)) is not None:
                 value.__class__ = Handle
                 vars(value)["_source"] = source
                 switches().make_subclass(value)
-            if block is not None and value.grad_fn is not None:
-                value.grad_fn.register_prehook(block.on_gradient)
+            node = visit and _node_of(value)
+            # What it only hands on, as T5 does its position bias, does not lead into it.
+            if visit and node and _torch.node_number(node) >= visit.first_node:
+                node.register_prehook(visit.block.hook())
         elif depth and isinstance(value, tuple | list | dict):
             for item in value.values() if isinstance(value, dict) else value:
-                self._follow(block, item, depth - 1)
+                self._follow(visit, item, depth - 1)
 
     # Backward
 
@@ -288,9 +307,12 @@ class Loans:
             return
         if not block.is_trusted:
             self._hold(block)
-        # For a checkpoint inside it. What that recomputes is unpacked without notice, so nothing
-        # may take the block's lease away before its backward is over.
+        # For a checkpoint inside it. What that recomputes is unpacked without notice, so the loans
+        # stay for as long as there are more views of their weights than now.
         if block in self._held and not (block.calls_others or torch.is_grad_enabled()):
+            self._views |= {
+                loan: loan.views() for loan in self._held[block] if loan not in self._views
+            }
             self._real_in_backward += self._make_real([one() for one in block.made_real])
 
     def is_in_backward(self) -> bool:
@@ -335,7 +357,7 @@ class Loans:
             self._node = _torch.current_node()
             if self._holds(source) and switches().is_pointed(_torch.own_storage(tensor)):
                 return tensor
-        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        geometry = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         return make_handle(source, *geometry, tensor.dtype)
 
     def _holds(self, source: Any) -> bool:
@@ -349,7 +371,8 @@ class Loans:
                 self._make_room_to_hold()
             return
         self._make_room_to_hold()
-        self._held[block] = self._borrow(block, block.wanted_in_backward(self.plan_number))
+        wanted = block.wanted_in_backward()
+        self._held[block] = self._borrow(block, wanted) or self._borrow_copies(block, wanted)
         if self._pass != _torch.current_pass():
             self._pass = _torch.current_pass()
             _torch.at_end_of_pass(_EndOfPass(self))
@@ -359,13 +382,22 @@ class Loans:
         if self._held and (self._node is None or self._node is not _torch.current_node()):
             self.end_recomputation()
             held, self._held, self._node = self._held, {}, None
-            for loans in held.values():
-                self._give_back(loans)
+            self._release_unused([*self._lingering, *itertools.chain(*held.values())])
             self.gradients.take()
 
+    def _release_unused(self, loans: list[_Loan]) -> None:
+        self._lingering = list(filter(self._has_new_views, loans))[-_MOST_LINGERING:]
+        self._views = {loan: self._views[loan] for loan in self._lingering}
+        self._give_back([loan for loan in loans if loan not in self._views])
+
+    def _has_new_views(self, loan: _Loan) -> bool:
+        before = self._views.get(loan)
+        return before is not None and any(map(operator.gt, loan.views(), before))
+
     def _let_go(self) -> None:
-        self._node, self._pass = None, -1
+        self._node, self._pass, self._views = None, -1, {}
         self._make_room_to_hold()
+        self._release_unused(self._lingering)
 
     # Loans
 
@@ -387,6 +419,16 @@ class Loans:
         for loan in loans:
             loan.users += 1
         return [*loans, *new]
+
+    def _borrow_copies(self, block: "Block", parameters: Sequence[Any]) -> list[_Loan]:
+        """For a window that has shrunk since forward, whose functions may have kept views."""
+        loans = []
+        for one in parameters:
+            for loan in self._borrow(block, [one]):
+                loan.lent.leave_the_window()
+                loan.point()
+                loans.append(loan)
+        return loans
 
     def _give_back(self, loans: list[_Loan]) -> None:
         for loan in loans:
@@ -443,6 +485,13 @@ def _weight_under(tensor: Tensor) -> Any:
     if not _torch.has_storage(tensor):
         return None
     return getattr(_torch.own_storage(tensor), "source", None)
+
+
+def _node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view that was made under `no_grad`, and written since, has none.
+        return None
 
 
 def _is_at_work(thread: int) -> bool:

@@ -19,7 +19,7 @@ from tierflow._tensor.handle import (
     source_of,
     whole_field,
 )
-from tierflow._tensor.kinds import handle_class, plain_class
+from tierflow._tensor.kinds import back_with_its_library, handle_class, plain_class
 
 
 @dataclass
@@ -63,6 +63,7 @@ def make_excluded(
 
 def make_plain(parameter: torch.Tensor, values: torch.Tensor, gradient_dtype: torch.dtype) -> None:
     _become(parameter, values, gradient_dtype)
+    back_with_its_library(parameter)
     EXCLUDED.pop(parameter, None)
 
 

@@ -50,6 +50,8 @@ class Hint:
 
     def _spent(self, stats: dict[str, Any]) -> Spent:
         awaited, moved = stats["awaited_seconds"], stats["moved_bytes"]
-        link_bytes = max(moved[one]["weight"] + moved[one]["gradient"] for one in ("upload", "send"))
+        link_bytes = max(
+            moved[one]["weight"] + moved[one]["gradient"] for one in ("upload", "send")
+        )
         stall_seconds = awaited["weights"] + awaited["gradients"]
         return Spent(time.monotonic(), stall_seconds, link_bytes, self.gradients, self._updates)

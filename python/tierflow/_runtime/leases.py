@@ -18,6 +18,7 @@ from threading import get_ident
 from tierflow import _core
 
 _POLL_SECONDS = 0.0002
+_BETWEEN_THREADS = 0  # No thread has this identifier.
 
 
 class Lease:
@@ -55,6 +56,16 @@ class Leases:
                 raise
         with self._without_other_threads():  # Their leases may have filled the window.
             return self._take(slices, stream)
+
+    def hand_over(self) -> None:
+        """This thread's leases are to count as those of the next that calls `take_over`."""
+        self._reassign(get_ident(), _BETWEEN_THREADS)
+
+    def take_over(self) -> None:
+        self._reassign(_BETWEEN_THREADS, get_ident())
+
+    def _reassign(self, old: int, new: int) -> None:
+        self._held.update({one: new for one, thread in list(self._held.items()) if thread == old})
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -28,7 +28,9 @@ class Ranks:
         # Several ranks have to notice here that a backward pass has begun.
         self.before_gradient: Callable[[Session], None] = lambda _: None
         # The backward passes inside it, in any threads that take turns, count as one.
-        self.as_one_pass: Callable[[Session], AbstractContextManager[None]] = lambda _: nullcontext()
+        self.as_one_pass: Callable[[Session], AbstractContextManager[None]] = lambda _: (
+            nullcontext()
+        )
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, which JSON must be able to hold."""

@@ -97,6 +97,7 @@ class Record:
 
     def before_weight_changes(self) -> None:
         self.changed = True
+        self.session.weight_changes += 1
         self.detach_snapshots()
 
     def detach_snapshots(self) -> None:

@@ -32,10 +32,12 @@ _MOST_PLANS_FOR_OPTIMIZERS = 8  # Between two steps.
 
 
 class NewTensor(Protocol):
-    name: str
-    layout: torch.Tensor
-    gradient_dtype: torch.dtype
-
+    @property
+    def name(self) -> str: ...
+    @property
+    def layout(self) -> torch.Tensor: ...
+    @property
+    def gradient_dtype(self) -> torch.dtype: ...
     def spec(self, config: Config) -> _core.TensorSpec: ...
 
 
@@ -67,6 +69,7 @@ class Session:
         self.members: weakref.WeakKeyDictionary[Member, None] = weakref.WeakKeyDictionary()
         self.activations = Activations(self.runtime, self.device)
         self.gradient_lock = threading.RLock()  # Held while real gradients become handles.
+        self.weight_changes = 0
         self.unused: list[int] = []  # Records that no tensor refers to any more.
         self.notes: dict[str, str] = {}  # By topic, beside those of the runtime.
         self.saving: Saving | None = None
@@ -119,6 +122,7 @@ class Session:
             record.retire(_core.Field.gradient)
             alive.append(values := record.as_term(gradient))
             terms.append((record.id, DTYPES[values.dtype], buffer(values)))
+        self.hint.gradients += len(terms)
         self.runtime.start_gradients(terms, self.stream())
 
     def gradient_infos(self, records: Iterable[Record]) -> list[_core.GradientInfo]:

@@ -211,7 +211,7 @@ def give_gradients(parameters: Iterable[tuple["Record", torch.Tensor]]) -> None:
     with torch.inference_mode(False):
         for record, parameter in parameters:
             source = record.source(Field.gradient)
-            _GRAD.__set__(
+            STOCK_GRAD.__set__(
                 parameter, make_handle(source, record.shape, record.stride, 0, source.dtype)
             )
             record.gradient_was_assigned, record.gradient_was_seen = False, True

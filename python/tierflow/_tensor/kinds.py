@@ -18,14 +18,26 @@ class _OfLibrary(Handle):
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """The library's own would make a new parameter over the same memory."""
+        if "copy" in kwargs:  # The library's refuses that, and yet its backward pass asks for it.
+            return self.detach().to(*args, **kwargs)
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         if like.to(*args, **kwargs) is like:
             return self
         layers = {id(one): one for one in vars(self).values() if isinstance(one, torch.nn.Module)}
         return copy.deepcopy(self, layers).to(*args, **kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return back_with_its_library(super().__deepcopy__(memo))
+
     def _plain(self, device: torch.device) -> torch.Tensor:
         return real_copy(self, device).as_subclass(self.plain_class)
+
+
+def back_with_its_library(plain: torch.Tensor) -> torch.Tensor:
+    """An 8-bit layer of bitsandbytes takes its payload from `CB`, which has to be a bare tensor."""
+    if getattr(plain, "SCB", None) is not None and "CB" in vars(plain):
+        vars(plain)["CB"] = plain.data
+    return plain
 
 
 @functools.cache

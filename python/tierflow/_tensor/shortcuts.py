@@ -234,7 +234,8 @@ def _norms(gradients: Sequence[Tensor], order: Any, dtype: Any) -> Sequence[Tens
     values = [info.norm if order == 2 else info.max_magnitude for info in _infos(gradients)]
     norms = torch.tensor(values, dtype=torch.float64, device=CPU).to(dtype or torch.float32)
     # The copy from pageable memory is over when it returns, and does not wait for the stream.
-    return torch.unbind_copy(norms.to(gradients[0].device, non_blocking=True))
+    norms = norms.to(gradients[0].device, non_blocking=True)
+    return torch.unbind_copy(norms)  # type: ignore[func-returns-value, return-value]
 
 
 def _each_norm(tensors: list[Tensor], order: Any = 2, dtype: Any = None) -> Any:

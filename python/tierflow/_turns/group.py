@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tierflow._core import Error
+from tierflow._core import Error, UsageError
 from tierflow._runtime.session import Session
 from tierflow._turns.generators import Generators
 from tierflow._turns.needs import Saved, largest_bytes
@@ -23,6 +23,11 @@ from tierflow._turns.ties import Graph, PartialSums
 
 Tensor = torch.Tensor
 
+_CANNOT_START_AGAIN = (
+    "micro-batch {} has to start again, because an earlier one changed the model, but it has "
+    "written to its batch; let loss_of work on a copy of the batch, and call zero_grad"
+)
+
 
 class Step(Protocol):
     session: Session
@@ -31,7 +36,7 @@ class Step(Protocol):
     threads: Threads
 
     def work(self, index: int) -> None: ...
-    def renew(self, index: int) -> None: ...
+    def renew(self, index: int) -> bool: ...
 
 
 class Room(NamedTuple):
@@ -154,24 +159,24 @@ class _Runner(Route):
             self.is_done = True
         except BaseException as error:
             # Autograd may have wrapped the exception that stopped it.
-            if self.must_start_again and group.failure is None:
-                self._step.renew(self.index)
-            else:
+            if not self.must_start_again:
                 group.fail(error)
+            elif not self._step.renew(self.index):
+                group.fail(UsageError(_CANNOT_START_AGAIN.format(self.index + 1)))
         finally:
             self.arrive()
             self._saved = self._loss = self._graph = self._sums = self._awaited = None
             self.is_under_way = self.must_start_again = False
             try:
-                self._step.session.blocks.hand_over()
+                self._hand_over()
             except BaseException as error:
                 group.fail(error)
             group.pass_baton()
 
     def _run(self) -> None:
         step = self._step
+        self._take_over()
         self._raise_if_stopped()
-        step.session.blocks.order = self
         step.generators.start(self.index)
         self.set_out()
         self._saved = Saved(step.session) if self._group.room.stashes else None
@@ -198,6 +203,8 @@ class _Runner(Route):
                     self._fall_into_line()
                 return
             group.is_plain = group.largest_input_bytes > (group.most_input_bytes or 0)
+        elif self.is_in_a_call and group.watch.change():
+            return  # A recomputation repeats the changes of its forward pass.
         if self._sums is not None:
             self._sums.add_to_gradients()
         self._wait()
@@ -219,10 +226,10 @@ class _Runner(Route):
         if not self.is_running_here() or self._step.session.ranks.size > 1:
             return
         self._awaited = parameter
-        if self.is_held_up():
+        if self.is_held_up() and not group.watch.change():
             self._wait()
             if self.in_backward and self.block is not None and not self.block.calls_others:
-                self.block.on_gradient(None)
+                self._step.session.blocks.reach(self.block)
         self._awaited = None
         group.last_to_add[id(parameter)] = max(self.place, group.last_to_add.get(id(parameter), 0))
 
@@ -258,14 +265,24 @@ class _Runner(Route):
         if self._saved is not None:
             self._saved.before_waiting()
         step.generators.pause(self.index)
-        step.session.blocks.hand_over()
+        self._hand_over()
         torch.clear_autocast_cache()  # A cast in it belongs to this one's graph.
         if self._group.pass_baton(self):
             self.wake.acquire()
-        step.session.blocks.order = self
-        step.session.blocks.is_mine()
+        self._take_over()
         step.generators.resume(self.index)
         self._raise_if_stopped()
+
+    def _hand_over(self) -> None:
+        """A block that has called others is still leased. Nobody may wait for that to end."""
+        self._step.session.blocks.hand_over()
+        self._step.session.leases.hand_over()
+
+    def _take_over(self) -> None:
+        session = self._step.session
+        session.leases.take_over()
+        session.blocks.order = self
+        session.blocks.is_mine()
 
     def _raise_if_stopped(self) -> None:
         if self._group.failure is not None or self.must_start_again:

@@ -109,13 +109,14 @@ class Scout(Route):
         super().__init__(numbering)
         self.needs = Needs(batch_elements, [weakref.WeakSet()])
         self.obstacle: str | None = None
-        self._device, self._watch = session.device, watch
+        self._device, self._watch, self._blocks = session.device, watch, session.blocks
         self._saved = _Counted(session, self._count_saved)
         self._stashable: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._at_stops: list[_Sample] = []
         self._at_parts: list[_Sample] = []
         self._first_bytes = self._allocated_bytes()
+        self._tied_bytes = 0  # Gradients that wait in autograd here, but not in a group.
 
     def run(self, work: Callable[[], object]) -> None:
         with ExitStack() as stack:
@@ -146,8 +147,12 @@ class Scout(Route):
             self._see(tensor)
         if self.in_backward or self._watch.change() is None:
             self._saved.before_waiting()
+            if self._blocks.may_hand_over():  # One that waits holds no block, nor its gradients.
+                self._blocks.hand_over()
+                self._blocks.is_mine()
             live = [(weakref.ref(one), one.nbytes()) for one in self._seen - self._stashable]
-            samples.append(_Sample(live, self._allocated_bytes() - sum(self.needs.saved_bytes)))
+            gone_bytes = sum(self.needs.saved_bytes) + self._tied_bytes
+            samples.append(_Sample(live, self._allocated_bytes() - gone_bytes))
 
     def _most_live_bytes(self, samples: list[_Sample]) -> int:
         """What outlives the micro-batch, such as a weight or its batch, is no cost of waiting."""
@@ -171,7 +176,7 @@ class Scout(Route):
         super().before_backward(loss)
         self._check_state()
         tied = Graph(loss).tied()
-        self.needs.has_ties = bool(tied)
+        self.needs.has_ties, self._tied_bytes = bool(tied), sum(one.nbytes for one in tied)
         hooks = (hook for one in tied for hook in _torch.tensor_hooks(one).values())
         if not all(map(is_harmless_hook, hooks)):
             self.obstacle = "a tied weight has a hook, which needs its gradient whole"

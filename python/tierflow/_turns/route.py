@@ -80,6 +80,10 @@ class Route(Order):
         return self._thread == get_ident()
 
     @property
+    def is_in_a_call(self) -> bool:
+        return bool(self._open)
+
+    @property
     def block(self) -> Block | None:
         return self._path[self._here][1] if self._path else None
 

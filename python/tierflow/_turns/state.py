@@ -20,6 +20,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from tierflow import _torch
+from tierflow._runtime.session import Session
 from tierflow._turns.generators import state_bytes
 
 Tensor = torch.Tensor
@@ -27,7 +28,7 @@ Module = torch.nn.Module
 
 _DEPTH = 5  # Counted from the nearest module or root.
 _MOST_ITEMS = 1024  # Of a larger container, only the length is watched.
-_MOST_ELEMENTS = 1 << 20  # Of a buffer whose values are compared.
+_MOST_ELEMENTS = 1 << 20  # Of a real tensor whose values are compared.
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 # Their objects hold nothing that a loss depends on, or change by themselves.
 _UNWATCHED = sys.stdlib_module_names | {"torch", "tierflow", "numpy", "tqdm", "rich", "wandb"}
@@ -85,9 +86,9 @@ class Reach(NamedTuple):
 
 
 class Watch:
-    """With `compares_buffers`, it also sees a write through `data`, which leaves no other trace."""
+    """With `compares_values`, it also sees a write through `data`, which leaves no other trace."""
 
-    def __init__(self, reach: Reach, compares_buffers: bool = False) -> None:
+    def __init__(self, session: Session, reach: Reach, compares_values: bool = False) -> None:
         roots, unwatched, ignored = reach
         self.modules: dict[Module, str] = {}
         self._ignored = {*ignored, _torch.AROUND}  # Blocks come and go with the plan.
@@ -101,13 +102,16 @@ class Watch:
             self._visit(*self._pending.popleft())
         for name, get, set_it in _switches():
             self._variables.append(_Variable(name, get, set_it, get()))
+        self._watch_weights(session)
 
         self._marks = self._tensor_marks()
-        self._buffers = [
-            (f"{name}.{key}", one, one.clone())
-            for module, name in (self.modules.items() if compares_buffers else ())
-            for key, one in _torch.own_buffers(module).items()
-            if type(one) is Tensor and one.layout == torch.strided and not one.is_meta
+        self._values = [
+            (f"{name}.{key}", one, one.detach().clone())
+            for module, name in (self.modules.items() if compares_values else ())
+            for key, one in (_torch.own_buffers(module) | _torch.own_parameters(module)).items()
+            if type(one) in (Tensor, torch.nn.Parameter)
+            and one.layout == torch.strided
+            and not one.is_meta
             if one.numel() <= _MOST_ELEMENTS
         ]
         self._views = [_items(one.live) for one in self._containers]
@@ -143,7 +147,7 @@ class Watch:
         return None
 
     def overwritten(self) -> str | None:
-        return next((name for name, one, old in self._buffers if not one.equal(old)), None)
+        return next((name for name, one, old in self._values if not _is_equal(one, old)), None)
 
     def undo(self) -> Callable[[], None]:
         """Puts back all but what was written into tensors. The result makes the changes again."""
@@ -169,6 +173,10 @@ class Watch:
                 set_it(new)
 
         return redo
+
+    def _watch_weights(self, session: Session) -> None:
+        count = functools.partial(getattr, session, "weight_changes")
+        self._variables.append(_Variable("a weight", count, None, count()))
 
     def _tensor_marks(self) -> list[tuple[int, bool]]:
         return list(map(_torch.version_and_requires_grad, self._tensors))
@@ -348,6 +356,10 @@ def _put(table: dict[Any, Any], key: object, value: object) -> None:
 def _refill(container: Any, items: Any) -> None:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _is_equal(tensor: Tensor, old: Tensor) -> bool:
+    return (tensor.dtype, tensor.device) == (old.dtype, old.device) and tensor.equal(old)
 
 
 def _is_same(old: Any, new: Any) -> bool:

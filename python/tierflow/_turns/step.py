@@ -78,6 +78,7 @@ class Step(Generic[Result]):
         self.generators = Generators(session.device)
         self._batches, self._run_one, self._kind = list(batches), run_one, kind
         self._untouched = list(map(_shallow_copy, batches))
+        self._versions = list(map(_versions, batches))
         roots = {**reach.roots, **_shared_by(batches)}
         self._reach = Reach(roots, [*reach.unwatched, *batches], reach.ignored)
         self._results: dict[int, Result] = {}
@@ -104,9 +105,10 @@ class Step(Generic[Result]):
     def work(self, index: int) -> None:
         self._results[index] = self._run_one(self._batches[index])
 
-    def renew(self, index: int) -> None:
-        """The micro-batch is to start again, and may have taken things out of its batch."""
+    def renew(self, index: int) -> bool:
+        """For one that is to start again. False if it has written into its batch's tensors."""
         self._batches[index] = _shallow_copy(self._untouched[index])
+        return _versions(self._batches[index]) == self._versions[index]
 
     def _agree_on_sizes(self) -> bool:
         """False if there can be no turns."""
@@ -119,7 +121,7 @@ class Step(Generic[Result]):
 
     def _advance(self, first: int) -> bool:
         """Runs the next one or more. False if the rest are to run in the plain order."""
-        watch = self._watch = self._watch or Watch(self._reach)
+        watch = self._watch = self._watch or Watch(self.session, self._reach)
         mode = self._kind, watch.flags(), torch.is_autocast_enabled(self.session.device.type)
         needs = self._memory.needs.get(mode)
         obstacle = next(self._memory.obstacles.get(mode, iter(())), None)
@@ -130,7 +132,9 @@ class Step(Generic[Result]):
 
         measured = min(one for _, one in everyone)
         sizes = self._sizes[first:]
-        count = next((i for i, one in enumerate(sizes) if one > _MOST_GROWTH * measured), len(sizes))
+        count = next(
+            (i for i, one in enumerate(sizes) if one > _MOST_GROWTH * measured), len(sizes)
+        )
         if needs is None or measured < 0:
             return self._scout(first, mode)
         # Attention's activations may grow with the square of the length.
@@ -181,7 +185,7 @@ class Step(Generic[Result]):
         return Room(together, stashes, stops_at_parts=True)
 
     def _scout(self, index: int, mode: object) -> bool:
-        watch, self._watch = Watch(self._reach, compares_buffers=True), None
+        watch, self._watch = Watch(self.session, self._reach, compares_values=True), None
         scout = Scout(self.session, self.numbering, watch, self._sizes[index])
         self.session.blocks.order = scout
         with _announcing_gradients(self.session, watch):
@@ -238,6 +242,10 @@ def _announcing_gradients(session: Session, watch: Watch) -> Iterator[None]:
 
 def _shallow_copy(batch: Any) -> Any:
     return copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
+
+
+def _versions(batch: Any) -> list[int]:
+    return [_torch.version(one) for one in tensors_in(batch) if not one.is_inference()]
 
 
 def _shared_by(batches: Sequence[Any]) -> dict[str, object]:

@@ -24,6 +24,7 @@ from tierflow._core import GRADIENT_ONLY, CheckpointError, Field, UsageError
 from tierflow._offload.members import only_session
 from tierflow._params.gradients import claim
 from tierflow._params.parameters import record_of
+from tierflow._runtime.record import Record
 from tierflow._tensor.handle import Handle, field_handle
 from tierflow.deepspeed import _folders
 from tierflow.deepspeed._batches import Batches, Loader
@@ -377,7 +378,7 @@ def _zero_unused(parameters: list[torch.Tensor]) -> None:
     if all(one.grad is None for one in parameters):
         return
     unused = {one: record_of(one) for one in parameters if one.requires_grad and one.grad is None}
-    offloaded = {
+    offloaded: dict[torch.Tensor, Record] = {
         one: record for one, record in unused.items() if record and isinstance(one, Handle)
     }
     for session in dict.fromkeys(record.session for record in offloaded.values()):

@@ -58,10 +58,18 @@ def plain(model, args, _settings=None, **options):
     return hf.Trainer(model, args, **DATA, **options)
 
 
+def without_dropout(model):
+    """Micro-batches that take turns draw other masks than those of a plain run."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
+
+
 def run_to_the_best(make, folder):
     steps = iter(range(9))
     trainer = make(
-        build("gpt2"),
+        without_dropout(build("gpt2")),
         arguments(folder, **BEST),
         streaming(folder),
         compute_metrics=lambda _: {"step": next(steps)},

@@ -1,4 +1,4 @@
-"""`tierflow.hf.Trainer` runs a step's micro-batches in turns, and its figures keep their meaning."""
+"""`tierflow.hf.Trainer` runs a step's micro-batches in turns. Its figures keep their meaning."""
 
 import pytest
 import transformers as hf
@@ -51,10 +51,10 @@ def test_follows_a_plain_run(tmp_path):
 
 def test_resumes_with_dropout_bit_for_bit_in_another_order(tmp_path):
     results, groups = [], []
-    for budget, start in (("256KiB", None), ("64MiB", str(tmp_path / "checkpoint-2"))):
-        model = build("llama")
-        for layer in model.model.layers:
-            layer.self_attn.attention_dropout = 0.2
+    for budget, start in (("512KiB", None), ("64MiB", str(tmp_path / "checkpoint-2"))):
+        config = build("llama").config
+        config.num_hidden_layers, config.attention_dropout = 8, 0.2
+        (model := hf.LlamaForCausalLM(config)).gradient_checkpointing_enable()
         args = arguments(tmp_path, **STEPS, bf16=True)
         trainer = ours(model, args, settings=streaming(dtype="bf16", device_memory=budget))
         trainer.train(start)

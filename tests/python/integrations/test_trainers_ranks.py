@@ -36,7 +36,7 @@ def trainer_follows_a_plain_run(rank, folder):
     for make in (test_hf.plain, test_hf.ours, test_hf.stock):
         own, steps = folder / make.__name__, iter(range(9))
         trainer = make(
-            build("gpt2"),
+            test_hf.without_dropout(build("gpt2")),
             arguments(own, **test_hf.BEST, ddp_find_unused_parameters=False),
             streaming(folder),
             compute_metrics=lambda _, steps=steps: {"step": next(steps)},

@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tierflow
 from models import VOCABULARY, assert_same_bits, assert_within_budgets, build, weights
@@ -150,9 +151,12 @@ def test_budgets_and_groups_change_no_bit(gpu, name, recompute, tmp_path, monkey
     model, expected = run(*job, tierflow.accumulate if dropout else plain_loop, **ample)
     assert tierflow.stats(model).micro_batches_together == 1
 
-    monkeypatch.setattr(steps, "MOST_TOGETHER", draw.randint(2, count))
+    # For models so small, the plan often finds that turns do not pay. They must be right anyway.
+    together, plan = draw.randint(2, count), steps.Step._plan
+    monkeypatch.setattr(steps, "MOST_TOGETHER", together)
+    monkeypatch.setattr(steps.Step, "_plan", lambda *args: plan(*args)._replace(together=together))
     size_bytes = sum(one.nbytes for one in model.parameters())
-    budget = int(size_bytes * draw.uniform(0.6, 1))
+    budget = int(size_bytes * draw.uniform(0.5, 1))
     settings = {"device": device, "device_memory": budget}
     if device == "cpu" or draw.random() < 0.3:
         settings |= {"host_memory": budget + (128 << 10), "nvme": tmp_path}
@@ -368,6 +372,86 @@ def test_a_setting_that_is_put_back_is_seen_by_no_other():
     assert as_in_the_plain_loop(Stack, make_loss, [rows(4)] * 2).micro_batches_together == 4
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_setting_that_a_recomputation_puts_back_is_seen_by_no_other(reentrant):
+    def make_loss(model):
+        def tail(hidden):
+            with _gain(model, 0.25):
+                return model(hidden, skipped=range(3))
+
+        def loss_of(batch):
+            for layer in model.layers[:3]:
+                batch = layer(batch)
+            return checkpoint(tail, batch, use_reentrant=reentrant)
+
+        return loss_of
+
+    assert as_in_the_plain_loop(Stack, make_loss, [rows(4)] * 2).micro_batches_together > 1
+
+
+class Averaging(Layer):
+    def __init__(self, width):
+        super().__init__(width)
+        self.scale = nn.Parameter(torch.ones(width), requires_grad=False)
+
+    def forward(self, hidden):
+        self.scale.data.lerp_(hidden.detach().square().mean(0).add(1).rsqrt(), 0.5)
+        return super().forward(hidden * self.scale)
+
+
+@pytest.mark.parametrize("exclude", [[], ["*.scale"]])
+def test_a_parameter_that_is_written_through_data_is_state(exclude):
+    stats = as_in_the_plain_loop(
+        lambda: Stack(kind=Averaging), lambda model: model, [rows(4)] * 2, **SMALL, exclude=exclude
+    )
+    assert any("plain order" in note for note in stats.notes)
+
+
+def test_a_batch_that_was_written_to_cannot_start_again():
+    model, seen = tierflow.offload(Stack(), **SMALL), {"most": 2}
+
+    def loss_of(batch):
+        hidden = model.layers[0](batch.mul_(0.5))
+        hidden = model.layers[1](hidden)
+        seen["most"] = max(seen["most"], len(batch) - 8)
+        return model(hidden, skipped=(0, 1))
+
+    tierflow.accumulate(model, rows(4, size=lambda _: 10), loss_of)
+    with pytest.raises(tierflow.UsageError, match="written to its batch"):
+        tierflow.accumulate(model, rows(4, size=lambda i: 10 + (i == 1)), loss_of)
+
+
+class Experts(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.gate, self.down = (
+            nn.Parameter(torch.randn(4, width, width) / 10) for _ in range(3)
+        )
+
+    def forward(self, hidden):
+        for i in range(4):
+            hidden = (
+                hidden + ((hidden @ self.up[i]).tanh() * (hidden @ self.gate[i])) @ self.down[i] / 9
+            )
+        return hidden
+
+
+class Positioned(Stack):
+    def __init__(self):
+        super().__init__(8, kind=Experts)
+        self.position = nn.Parameter(torch.zeros(2, 96))
+
+    def forward(self, hidden):
+        return super().forward(hidden + self.position)
+
+
+def test_nobody_waits_for_the_lease_of_a_micro_batch_that_waits():
+    stats = as_in_the_plain_loop(
+        Positioned, lambda model: model, [rows(4)] * 2, **SIM, device_memory="1MiB"
+    )
+    assert stats.micro_batches_together == 4
+
+
 @pytest.mark.parametrize("when", ["before", "between", "after"])
 def test_a_change_that_only_a_late_batch_makes(when):
     def make_loss(model):
@@ -389,7 +473,9 @@ def test_a_change_that_only_a_late_batch_makes(when):
         gains = [None, None, None, 0.5, None, 2.0, None]
         return [[{"rows": one, "gain": gain} for one, gain in zip(rows(7), gains, strict=True)]]
 
-    assert_same_bits(run(Stack, make_loss, batches())[1], run(Stack, make_loss, batches(), plain_loop)[1])
+    assert_same_bits(
+        run(Stack, make_loss, batches())[1], run(Stack, make_loss, batches(), plain_loop)[1]
+    )
 
 
 # Traffic and memory
@@ -460,9 +546,10 @@ def test_logits_and_a_tied_gradient_exist_once():
     def peak(loop):
         config = build("llama").config
         config.tie_word_embeddings, config.vocab_size = True, 4096
+        config.num_hidden_layers, config.intermediate_size = 6, 2048
         model = hf.LlamaForCausalLM(config)
         model.gradient_checkpointing_enable()
-        tierflow.offload(model.train(), device="cuda", device_memory="4MiB")
+        tierflow.offload(model.train(), device="cuda", device_memory="6MiB")
         batches = list(_family_batches("llama", 8, 0))
         loop(model, batches, loss_of := _family_loss(model))
         torch.cuda.reset_peak_memory_stats()

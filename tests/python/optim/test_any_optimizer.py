@@ -22,6 +22,7 @@ from optimizer_cases import (
 )
 from ranks import run_ranks
 from tierflow._optim import blockwise, exposure
+from tierflow._optim.manager import manager_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*casts non-step state")
 OF_EACH_WAY = ["AdamW", "Muon", "amsgrad", "transformers", "sums across", "wrapper"]
@@ -158,6 +159,19 @@ def test_parameters_that_are_not_offloaded_train_beside_those_that_are(name):
     tierflow.offload(torch.nn.ParameterList(list(model)[:3]), dtype="bf16", device="cpu")
     run(model, CASES[name](list(model)), steps=3)
     assert_follows([*masters_of(list(model)[:3]), *list(model)[3:]], reference(name, steps=3))
+
+
+def test_a_stock_adamw_stays_fused_once_the_compiler_has_wrapped_its_helpers():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    model = tierflow.offload(mlp(), device="cpu")
+    train(model, optimizer := torch.optim.AdamW(model.parameters()), steps=1)
+    assert manager_of(optimizer).is_fused()
+
+
+def test_eight_micro_batches_take_no_carries_with_any_optimizer():
+    model = tierflow.offload(mlp(), device="cpu", dtype="bf16")
+    train(model, torch.optim.RMSprop(model.parameters()), steps=2, micro_batches=8)
+    assert tierflow.stats(model).held_bytes["host"]["carry"] == 0
 
 
 def test_two_stock_optimizers_of_one_parameter_each_keep_their_state():

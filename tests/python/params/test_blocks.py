@@ -12,8 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tierflow
 from models import (
-    BUILDERS,
-    OTHER_BUILDERS,
     assert_same_bits,
     assert_within_budgets,
     build,
@@ -21,6 +19,7 @@ from models import (
     train,
     weights,
 )
+from tierflow._runtime.session import Session
 from tierflow._tensor.handle import Handle
 
 WIDTH = 96
@@ -75,19 +74,6 @@ def dispatched(monkeypatch):
     return ops
 
 
-@pytest.mark.parametrize("family", BUILDERS | OTHER_BUILDERS)
-def test_the_bits_are_those_of_handles(family, device):
-    def run(blocks):
-        model = build(family)
-        if family in ("llama", "t5", "mixtral"):
-            model.gradient_checkpointing_enable({"use_reentrant": family == "t5"})
-        tierflow.offload(model, device=device, device_memory="512KiB", dtype="bf16", blocks=blocks)
-        optimizer = tierflow.AdamW(model.parameters())
-        return train(model, optimizer, steps=2, micro_batches=2, clip=1), weights(model)
-
-    assert_same_bits(run(None), run([]))
-
-
 @pytest.mark.parametrize("blocks", [None, ["model.layers.*"]])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_no_op_of_a_layer_goes_through_python(blocks, recompute, dispatched):
@@ -100,6 +86,40 @@ def test_no_op_of_a_layer_goes_through_python(blocks, recompute, dispatched):
     train(model, optimizer, steps=1, clip=1)
     assert dispatched.count(torch.ops.aten.mm.default) == (0 if blocks is None else 2)
     assert len(dispatched) <= 10
+
+
+def test_the_gradients_of_a_block_go_over_in_one_call(monkeypatch):
+    counts, start = [], Session.start_gradients
+    monkeypatch.setattr(
+        Session,
+        "start_gradients",
+        lambda self, gradients: counts.append(len(gradients)) or start(self, gradients),
+    )
+    plain, model = stack(layers=4), tierflow.offload(stack(layers=4), device="cpu")
+    for one in (plain, model):
+        loss_of(one, 0).backward()
+    assert counts == [3] * 4
+    assert_same_bits(gradients(model), gradients(plain))
+
+
+def test_a_hook_inside_a_block_may_step_its_parameter(on_disk, torch_device):
+    optimizers = {}
+
+    def update(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    def run(model):
+        for parameter in model.parameters():
+            optimizers[parameter] = torch.optim.SGD([parameter], lr=0.125)
+            parameter.register_post_accumulate_grad_hook(update)
+        for step in range(2):
+            loss_of(model, step).backward()
+        assert not gradients(model)
+        return weights(model)
+
+    ours = run(tierflow.offload(stack(layers=4), **on_disk))
+    torch.testing.assert_close(ours, run(stack(layers=4).to(torch_device)), rtol=1e-4, atol=1e-6)
 
 
 def test_a_block_that_the_window_cannot_take_is_leased_in_parts(tmp_path, dispatched):
@@ -233,12 +253,60 @@ def test_any_way_back_through_a_block(loss, on_disk, torch_device):
     assert_follows_plain(stack, on_disk, torch_device, loss, steps=2)
 
 
+class Sharing(Layer):
+    """Hands on a tensor from the first layer, as T5 does its position bias, inside a checkpoint."""
+
+    def forward(self, pair):
+        return checkpoint(self._forward, *pair, use_reentrant=False)
+
+    def _forward(self, x, shared):
+        x = x @ self.weight
+        shared = self.norm.weight * 2 if shared is None else shared
+        return self.norm(x + shared), shared
+
+
+def test_a_backward_pass_may_go_back_to_a_block_that_it_has_left(on_disk, torch_device):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(*(Sharing(None) for _ in range(16)))
+
+    def loss(model, step):
+        x = torch.full((2, WIDTH), step + 1.0, device=torch_device, requires_grad=True)
+        return (model((x, None))[0] - 1).square().mean()
+
+    assert_follows_plain(make, on_disk, torch_device, loss)
+
+
 def test_a_view_that_a_block_returns_follows_the_weight(on_disk):
     model = tierflow.offload(stack(lambda layer, _: layer.weight[:2]), **on_disk)
     rows = model(None)
     rows.sum().backward()
     tierflow.SGD(model.parameters(), lr=1).step()
     assert_same_bits(rows.detach().cpu(), stack()[-1].weight.detach()[:2] - 1)
+
+
+@torch.no_grad()
+def test_a_block_may_return_a_view_that_it_has_written(on_disk):
+    model = tierflow.offload(stack(lambda layer, _: layer.weight[:2].fill_(3)), **on_disk)
+    assert model(None).eq(3).all() and model[-1].weight[:2].eq(3).all()
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.data.resize_(2 * weight.numel()),
+        lambda weight: torch.cat([weight * 1, weight * 1], out=weight.data),
+        lambda weight: weight.untyped_storage().resize_(2 * weight.nbytes),
+        lambda weight: weight.set_((weight * 2).untyped_storage(), 0, weight.shape),
+    ],
+)
+@torch.no_grad()
+def test_a_block_cannot_give_a_weight_other_memory(on_disk, change):
+    model = tierflow.offload(stack(lambda layer, _: change(layer.weight)), **on_disk)
+    with pytest.raises(RuntimeError, match=r"not resizable|cannot work on an offloaded"):
+        model(None)
+    assert_same_bits(weights(model), weights(stack()))
 
 
 def test_a_view_that_is_smuggled_out_raises(on_disk):

@@ -66,6 +66,16 @@ def test_a_model_that_its_library_loaded_is_offloaded_copied_and_given_back(kind
     assert real_bytes(model) > 400 << 10
 
 
+def test_an_optimizer_with_entries_for_frozen_weights_loads_its_state(base):
+    model = tierflow.offload(with_adapters(load(base, "nf4", {"device": "cpu"})))
+    first, second = (torch.optim.Adagrad(model.parameters()) for _ in range(2))
+    train(model, first, steps=1)
+    second.load_state_dict(first.state_dict())
+    adapter = next(one for name, one in model.named_parameters() if "lora_B" in name)
+    assert first.state[adapter]["sum"].any()
+    assert_same_bits(second.state[adapter]["sum"].clone(), first.state[adapter]["sum"].clone())
+
+
 def on_two_ranks(rank, base, folder):
     found = {}
     for index, kind in enumerate(FORMATS):
@@ -142,7 +152,7 @@ LAYERS = {
     "fused experts": Experts,
     "int8 parameters": lambda: OwnFormat(torch.int8, frozen),
     "fp8 parameters": lambda: OwnFormat(torch.float8_e4m3fn, frozen),
-    "int32 buffers": lambda: OwnFormat(torch.int32, nn.Buffer),
+    "int16 buffers": lambda: OwnFormat(torch.int16, nn.Buffer),
 }
 
 
@@ -194,7 +204,9 @@ def test_a_checkpoint_leaves_out_what_only_a_quantiser_can_restore(tmp_path):
     with torch.no_grad():
         for one in (saved.layers[0][0].weight, saved.layers[0][1].bias):
             one += 1
-    with pytest.raises(tierflow.UsageError, match=r"cannot save layers\.0\.1\.weight.*frozen=False"):
+    with pytest.raises(
+        tierflow.UsageError, match=r"cannot save layers\.0\.1\.weight.*frozen=False"
+    ):
         tierflow.save(tmp_path, saved)
     tierflow.save(tmp_path, saved, frozen=False)
     tierflow.load(tmp_path, loaded)

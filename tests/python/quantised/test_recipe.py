@@ -100,7 +100,7 @@ def test_generating_saving_and_merging_follow_the_plain_model(kind, base, little
     assert_same_bits(*results)
     assert real_bytes(merged) == 0
     if kind != "torchao int8":
-        assert real_bytes(merged.dequantize()) == 0
+        assert real_bytes(merged.dequantize(torch.float32)) == 0
 
 
 @pytest.mark.parametrize(

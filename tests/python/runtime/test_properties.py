@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from models import assert_same_bits, build
+import tierflow
+from models import BUILDERS, OTHER_BUILDERS, assert_same_bits, build, train, weights
 from test_tiers import in_ram, run
 from tierflow._checkpoint import values
 
@@ -39,6 +40,42 @@ def test_random_budgets(tmp_path, device, dtype, host_kib, device_kib, activatio
         sim={"seed": seed},
     )
     assert_same_bits(result, in_ram("llama", "cpu", dtype))
+
+
+@pytest.mark.filterwarnings("error:tierflow.*tiles")
+@pytest.mark.parametrize("family", BUILDERS | OTHER_BUILDERS)
+def test_blocks_have_the_bits_of_handles(family, device, tmp_path):
+    def trained(**placement):
+        model = build(family)
+        if getattr(model, "supports_gradient_checkpointing", False) and family != "gpt2":
+            model.gradient_checkpointing_enable({"use_reentrant": family == "t5"})
+        tierflow.offload(model, device=device, dtype="bf16", **placement)
+        optimizer = tierflow.AdamW(model.parameters())
+        result = train(model, optimizer, steps=2, micro_batches=2, clip=1), weights(model)
+        tierflow.close(model)
+        return result
+
+    expected = trained(blocks=[])
+
+    # The first example is the least of each range.
+    @settings(max_examples=2 if device == "cuda" else 3, derandomize=True, deadline=None)
+    @given(
+        host_kib=st.integers(1024, 2600),
+        device_kib=st.integers(512, 2600),
+        activations=st.sampled_from([None, "64KiB"]),
+        seed=st.integers(0, 999),
+    )
+    def check(host_kib, device_kib, activations, seed):
+        result = trained(
+            host_memory=host_kib << 10,
+            device_memory=device_kib << 10,
+            activation_memory=activations,
+            nvme=tmp_path,
+            sim={"seed": seed},
+        )
+        assert_same_bits(result, expected)
+
+    check()
 
 
 _KEYS = (
