@@ -77,7 +77,7 @@ class MappedFiles:
         if _is_written(tensor.data_ptr(), tensor.nbytes):
             return None
         path, offset_bytes = mapping.place
-        return Place(path, offset_bytes + tensor.storage_offset() * tensor.itemsize)
+        return Place(path, offset_bytes + int(tensor.storage_offset()) * tensor.itemsize)
 
     def check_unchanged(self) -> None:
         """Once the runtime has opened the files, it does so itself."""

@@ -92,7 +92,8 @@ def _is_narrow(dtype: torch.dtype) -> bool:
 
 
 def is_from(value: object, *packages: str) -> bool:
-    return _derives_from(type(value), packages)
+    kind: type = type(value)
+    return _derives_from(kind, packages)
 
 
 @functools.lru_cache(maxsize=1024)

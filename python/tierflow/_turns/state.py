@@ -339,7 +339,7 @@ def _name_of(owner: str, key: object) -> str:
 
 
 def _items(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]
+    return container.values() if isinstance(container, dict) else container
 
 
 def _copy(container: Any) -> Any:

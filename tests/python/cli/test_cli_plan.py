@@ -100,7 +100,7 @@ def test_bytes_are_those_of_a_real_step(tmp_path, settings, job, tied):
     ("settings", "job"),
     [
         ({"device": "sim", "device_memory": "8MiB", "host_memory": "48MiB"}, "--accumulate 2"),
-        ({"device": "cpu", "host_memory": "12MiB"}, "--lora 4 --accumulate 2"),
+        ({"device": "cpu", "host_memory": "12MiB"}, "--lora 4 --accumulate 2 --recompute"),
         (
             {"device": "sim", "device_memory": "4MiB", "host_memory": "48MiB"},
             "--lora 4 --quantize nf4 --accumulate 2 --recompute",

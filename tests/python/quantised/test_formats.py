@@ -182,7 +182,7 @@ def test_dtype_leaves_quantised_layers_and_exclude_keeps_them_real():
 
 
 @pytest.mark.parametrize("is_built_inside", [False, True])
-@pytest.mark.parametrize("kind", ["int8 parameters", "fp8 parameters", "int32 buffers"])
+@pytest.mark.parametrize("kind", ["int8 parameters", "fp8 parameters", "int16 buffers"])
 def test_scales_keep_their_type_while_the_rest_trains_in_another(kind, is_built_inside):
     settings = {"device": "sim", "device_memory": "512KiB", "dtype": "bf16"}
     if is_built_inside:
@@ -213,7 +213,7 @@ def test_a_checkpoint_leaves_out_what_only_a_quantiser_can_restore(tmp_path):
     assert_same_bits(weights(loaded), weights(saved))
 
 
-@pytest.mark.parametrize("kind", ["fp8 parameters", "int32 buffers"])
+@pytest.mark.parametrize("kind", ["fp8 parameters", "int16 buffers"])
 def test_a_checkpoint_streams_plain_packed_tensors(kind, tmp_path):
     settings = {"device": "cpu", "host_memory": "544KiB", "nvme": tmp_path}
     saved, loaded = (tierflow.offload(Adapted(LAYERS[kind]), **settings) for _ in range(2))
