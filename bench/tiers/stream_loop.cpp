@@ -20,6 +20,7 @@ double passes_per_second(std::size_t threads, const auto& work) {
   std::vector<std::chrono::steady_clock::time_point> ends(kPasses + 1);
   std::barrier finished(static_cast<std::ptrdiff_t>(threads));
   std::vector<std::jthread> team;
+  team.reserve(threads);
   for (std::size_t thread = 0; thread < threads; ++thread) {
     team.emplace_back([&, thread] {
       for (auto& end : ends) {

@@ -205,6 +205,7 @@ void Restorer::throw_half_loaded(const CheckpointError& cause) {
 void Restorer::write() {
   reset();
   std::vector<const Tensor*> tensors;
+  tensors.reserve(targets_.size());
   for (const Target& target : targets_) tensors.push_back(target.tensor);
   Ring reads(memory_.first(memory_.size() / 2), kTransferBlocks / 2);
   Ring writes(memory_.last(memory_.size() / 2), kTransferBlocks / 2);

@@ -75,6 +75,7 @@ class CurrentGpu {
   explicit CurrentGpu(CUcontext context) : entered_(driver().push(context) == CUDA_SUCCESS) {}
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now.
   ~CurrentGpu() {
     CUcontext left = nullptr;
     if (entered_) driver().pop(&left);
@@ -106,6 +107,7 @@ class CudaDevice final : public Device {
     upload_ = create_stream();
     download_ = create_stream();
   }
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now.
   ~CudaDevice() override {
     const CurrentGpu current(context_);
     for (const CudaEvent& event : events_) cudaEventDestroy(event.handle);
@@ -135,6 +137,7 @@ class CudaDevice final : public Device {
     return {static_cast<std::byte*>(memory), size_bytes};
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now.
   void free(std::span<std::byte> memory) noexcept override {
     attempt([&] { return cudaFree(memory.data()); });
   }
@@ -146,6 +149,7 @@ class CudaDevice final : public Device {
     return status == cudaSuccess;
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): the driver is loaded by now.
   void unpin(std::span<std::byte> memory) noexcept override {
     attempt([&] { return cudaHostUnregister(memory.data()); });
   }

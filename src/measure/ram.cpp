@@ -30,6 +30,7 @@ void on_each_core(const NumaNode& node, std::span<std::byte> memory,
                   const std::function<void(std::span<std::byte>)>& work) {
   const std::size_t share_bytes = round_down(memory.size() / node.cores.size(), 64);
   std::vector<std::jthread> threads;
+  threads.reserve(node.cores.size());
   for (std::size_t i = 0; i < node.cores.size(); ++i) {
     threads.emplace_back([&, i] {
       move_to_core(node.cores[i]);

@@ -87,8 +87,10 @@ class Pipeline {
     std::size_t unwritten;
     bool before_hold = false;
     bool awaited = false;
+    // NOLINTBEGIN(readability-redundant-member-init): GCC wants them for designated initialisers.
     Place in_to_read{};
     Place in_to_compute{};
+    // NOLINTEND(readability-redundant-member-init)
   };
 
   struct Chunk {

@@ -34,6 +34,7 @@ Tracer::Scope::Scope(Tracer* tracer, Lane lane, std::string_view name)
   start_ = Clock::now();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): bad UTF-8 is replaced, so `dump` does not throw.
 Tracer::Scope::~Scope() {
   if (tracer_ == nullptr) return;
   tracer_->device_.pop_range();

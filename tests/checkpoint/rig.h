@@ -29,6 +29,7 @@ inline std::shared_ptr<Core> make_core(const Config& config, Parts parts = {}) {
 
 inline std::vector<NamedRecord> names_of(const Workload& work) {
   std::vector<NamedRecord> names;
+  names.reserve(work.tensors.size());
   for (RecordId id = 0; id < work.tensors.size(); ++id) {
     names.push_back({work.tensors[id].name, id, {work.tensors[id].elements}});
   }

@@ -165,6 +165,7 @@ TEST_P(OnDisk, ActivationsFillRamThenTheDiskAndAreReadAheadInReverse) {
   constexpr std::size_t kBytes = kChunk * sizeof(float);
   constexpr std::size_t kInRam = kActivationBytes * 3 / 4 / kBytes;
   std::vector<StashId> stashes;
+  stashes.reserve(kInRam + 4);
   for (std::size_t i = 0; i < kInRam + 4; ++i) stashes.push_back(runtime.stash(values(i)).value());
   gate_->wait_until_finished(4 * kBytes);  // What is still being written is not read ahead.
 

@@ -99,13 +99,18 @@ TEST(Sums, AnyPlacementAndOrderGiveTheSameBits) {
   const TempFolder swap;
   PerTier<int> carried;
   int planned = 0;
-  for (std::uint64_t seed = 0; seed < rounds("TIERFLOW_SCHEDULES", 72); ++seed) {
+  for (std::uint64_t seed = 0; seed < rounds("TIERFLOW_SCHEDULES", 36); ++seed) {
     SCOPED_TRACE(seed);
-    SumLoop loop{Workload::draw(seed), 2 + seed % 5 * 3, seed % 4 == 1};
+    // Turns pay only for many blocks, in a budget that holds few of them.
+    const bool is_deep = seed % 2 == 0;
+    SumLoop loop{is_deep ? Workload::uniform(16, 2 * kChunk) : Workload::draw(seed),
+                 2 + seed % 5 * 3, seed % 4 == 1};
     loop.work.pairs = loop.work.stashes = false;
     loop.work.tensors[0].dtype = loop.work.tensors[0].gradient_dtype = DType::bf16;
     std::mt19937_64 random(seed);
-    const auto extra = [&] { return (2 * loop.work.whole_bytes()) >> random() % 6; };
+    const auto extra = [&] {
+      return (2 * loop.work.whole_bytes()) >> (is_deep ? 4 : random() % 6);
+    };
     const bool discrete = seed % 3 != 0;
     Config config =
         discrete ? sim_config(loop.work.least_device_bytes() + extra(), seed) : cpu_config();

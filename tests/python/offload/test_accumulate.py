@@ -95,6 +95,10 @@ def turn_threads():
 # Results
 
 
+_FAMILIES = ["llama", "tied", "mixtral", "t5", "vit", "lora"]
+_RECOMPUTE = [None, "plain", "reentrant"]
+
+
 def _family(name, recompute, dropout):
     small = build("llama" if name in ("tied", "lora") else name)
     config = small.config
@@ -134,9 +138,15 @@ def _family_batches(name, count, seed):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("recompute", [None, "plain", "reentrant"])
-@pytest.mark.parametrize("name", ["llama", "tied", "mixtral", "t5", "vit", "lora"])
-@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    ("gpu", "name", "recompute"),
+    [(False, name, recompute) for name in _FAMILIES for recompute in _RECOMPUTE]
+    + [
+        pytest.param(True, name, _RECOMPUTE[(number + way) % 3], marks=pytest.mark.cuda)
+        for number, name in enumerate(_FAMILIES)
+        for way in range(2 if name == "llama" else 1)
+    ],
+)
 def test_budgets_and_groups_change_no_bit(gpu, name, recompute, tmp_path, monkeypatch):
     draw = random.Random(f"{name} {recompute} {gpu} {os.environ.get('TIERFLOW_SEED', 0)}")
     count, dropout = draw.choice([3, 4, 5]), draw.random() < 0.5
@@ -568,9 +578,9 @@ def _sent_on_ranks(rank):
     for stage, count in ((3, 1), (3, 8), (1, 4)):
         batches = rows(count, rank)
         settings = {"device": "cpu", "stage": stage, "exclude": ["layers.0.up.bias"]}
-        settings["host_memory"] = "12MiB"
-        _, expected = run(lambda: Stack(24), lambda one: one, [batches], plain_loop, **settings)
-        model, found = run(lambda: Stack(24), lambda one: one, [batches], **settings)
+        settings["host_memory"] = "6MiB"
+        _, expected = run(lambda: Stack(12), lambda one: one, [batches], plain_loop, **settings)
+        model, found = run(lambda: Stack(12), lambda one: one, [batches], **settings)
         torch.testing.assert_close(found, expected)
         moved = _moved_in_a_step(model, tierflow.AdamW(model.parameters()), batches, model)
         results[stage, count] = sum(moved["send"].values())

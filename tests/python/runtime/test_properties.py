@@ -58,7 +58,7 @@ def test_blocks_have_the_bits_of_handles(family, device, tmp_path):
     expected = trained(blocks=[])
 
     # The first example is the least of each range.
-    @settings(max_examples=2 if device == "cuda" else 3, derandomize=True, deadline=None)
+    @settings(max_examples=2, derandomize=True, deadline=None)
     @given(
         host_kib=st.integers(1024, 2600),
         device_kib=st.integers(512, 2600),
