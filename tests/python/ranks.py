@@ -14,7 +14,7 @@ import torch.distributed as dist
 # Each rank is forked from a process that has done the slow imports, and nothing else.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tierflow", "torch._dynamo", "transformers.models.llama.modeling_llama", "pytest"]
+    ["tierflow", "torch._dynamo", "transformers.models.llama.modeling_llama", "pytest", "peft"]
 )
 _PATIENCE_SECONDS = 240
 
