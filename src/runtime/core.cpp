@@ -76,6 +76,8 @@ Grant Core::acquire(std::span<const Slice> slices, Stream stream) {
     fields.realize(record, Field::weight);
     requests.push_back({&record, slice.first_element * each, slice.elements * each});
     op_bytes += slice.elements * each + 2 * kPageBytes;
+    // The caller unpacks it into a tensor that it frees, each thread in a heap of its own.
+    if (record.packed && !context->device->discrete()) heap.handed_over(slice.elements);
   }
   if (device_budget_) budgets.op_bytes = std::max(budgets.op_bytes, op_bytes);
   Monitor::Lock lock = context->monitor.lock();
