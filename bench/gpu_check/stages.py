@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+import re
 import shutil
 import sys
 import tempfile
@@ -94,7 +95,7 @@ def python_tests(run: Run) -> None:
     output = run.command(
         sys.executable, "-m", "pytest", "-q", "--tb=short", workers, "-k", run.device
     )
-    run.figures["pytest"] = output.splitlines()[-1]
+    run.figures["pytest"] = _summary(output)
 
 
 def triton(run: Run) -> None:
@@ -105,7 +106,7 @@ def triton(run: Run) -> None:
         device = "cuda" if run.device == "cuda" else "cpu"
         output = run.command("env", f"TRITON_CACHE_DIR={cache}", *pytest, f"{test}[{device}]")
         compiled = sorted({one.stem for one in Path(cache).rglob("*.cubin")})
-    run.figures.update(pytest=output.splitlines()[-1], compiled=compiled)
+    run.figures.update(pytest=_summary(output), compiled=compiled)
     if not run.figures["pytest"].startswith("1 passed"):
         raise Ended("failed", f"the test did not run:\n{output}")
     if not compiled and not is_rehearsal(run.device):
@@ -151,6 +152,11 @@ def measure(name: str, run: Run) -> None:
     finally:
         for line in FIGURES.read_text().splitlines():
             run.figures.update(json.loads(line))
+
+
+def _summary(output: str) -> str:
+    """Pytest's last line. Triton may print more as the process ends."""
+    return str(re.findall(r"^\d+ \w+.* in [\d.]+s.*", output, re.MULTILINE)[-1])
 
 
 def _gtest(run: Run, program: Path, option: str) -> None:

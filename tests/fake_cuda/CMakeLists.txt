@@ -9,7 +9,8 @@ target_include_directories(fake_cuda_runtime SYSTEM PUBLIC ${CUDAToolkit_INCLUDE
 
 add_library(fake_cuda_kernels OBJECT kernels.cpp)
 target_include_directories(fake_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/kernels/include)
-target_link_libraries(fake_cuda_kernels PUBLIC fake_cuda_runtime tierflow::cpu_adam)
+target_link_libraries(fake_cuda_kernels PUBLIC fake_cuda_runtime tierflow::cpu_adam
+  PRIVATE tierflow_arithmetic)
 
 # tierflow links CUDA statically, where preloading cannot reach. So a program gets a twin in this
 # folder: the same objects, linked with the stand-in ahead of the real kernels and runtime.

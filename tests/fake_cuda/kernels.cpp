@@ -2,6 +2,7 @@
 
 #include "tierflow/kernels/kernels.h"
 
+#include "arithmetic/tasks.h"
 #include "card.h"
 #include "tierflow/cpu_adam/cpu_adam.h"
 
@@ -33,6 +34,7 @@ cudaError_t load() {
 }
 
 cudaError_t update(const cpu_adam::Update& arguments, cudaStream_t stream) {
+  cpu_adam::prepare(arguments);  // It refuses bad arguments before a launch, as the real one does.
   if (const cudaError_t status = fake_cuda::launch(stream); status != cudaSuccess) return status;
   cpu_adam::Update host = arguments;
   if (!reach(host.weight, host.remainder, host.moment1, host.moment2, host.gradient)) {
@@ -44,6 +46,7 @@ cudaError_t update(const cpu_adam::Update& arguments, cudaStream_t stream) {
 
 cudaError_t accumulate(const cpu_adam::Accumulation& arguments, cpu_adam::Summary* summary,
                        cudaStream_t stream) {
+  cpu_adam::prepare(arguments);  // It refuses bad arguments before a launch, as the real one does.
   if (const cudaError_t status = fake_cuda::launch(stream); status != cudaSuccess) return status;
   cpu_adam::Accumulation host = arguments;
   std::span<cpu_adam::Summary> total(summary, 1);

@@ -295,6 +295,16 @@ def test_sparse_gradients_stay_sparse_for_other_optimizers(settings, torch_devic
     assert_same_bits(weights(ours), weights(plain))
 
 
+def test_a_sparse_product_keeps_what_its_backward_pass_reads():
+    plain = nn.Embedding(4, 8)
+    ours = tierflow.offload(copy.deepcopy(plain), device="cpu")
+    for model in (ours, plain):
+        torch.sparse.mm(
+            torch.ones(4, 4).tril().to_sparse_csr(), model.weight, "amax"
+        ).sum().backward()
+    assert_same_bits(ours.weight.grad.clone(), plain.weight.grad)
+
+
 def test_a_tied_embedding_adds_its_gradients_in_place():
     table, rows = tierflow.offload(nn.Embedding(300, 64), device="cpu"), torch.tensor([1, 2])
     hidden = table(rows)

@@ -37,7 +37,7 @@ SHARE_BY_DEFAULT = {"ops": 0.08, "modules": 0.2, "optimizers": 0.2}
 SAMPLES_BY_DEFAULT = 4
 CASES_OF_A_RUNTIME = 400
 # Small weights get RAM first, so the smallest fill it. The large one sizes the window.
-HOST_BYTES, BALLAST = 1 << 20, [(1,)] * 160 + [(1 << 16,)]
+HOST_BYTES, BALLAST = 1 << 20, [(1,)] * 160 + [(1 << 17,)]
 LAYOUTS = ("whole", "at an offset", "strided")
 
 
@@ -246,7 +246,7 @@ def run_cases(cases, folder):
             yield case, "skipped", "it has no weight"
     if not usable:
         return
-    ballast = nn.ParameterList(map(torch.zeros, BALLAST))
+    ballast = nn.ParameterList(torch.zeros(one, dtype=torch.bfloat16) for one in BALLAST)
     copies = [copy.deepcopy(case.model) for case in usable]
     whole = nn.ModuleList([ballast, *copies])
     tierflow.offload(whole, device="cpu", host_memory=HOST_BYTES, nvme=folder, threads=1)
