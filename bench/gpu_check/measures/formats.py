@@ -64,6 +64,7 @@ def measure() -> Figures:
             trains = name != "torchao_int4"
             try:
                 options = {"quantization_config": config(), "attn_implementation": "eager"}
+                options["use_kernels"] = False  # Those would come from the Hub.
                 base = cls.from_pretrained(folder, device_map=TORCH_DEVICE, **options)
                 expected = _run(base, case, False, trains)
             except Exception as error:

@@ -36,8 +36,8 @@ DTYPES = (torch.float32, torch.bfloat16)
 SHARE_BY_DEFAULT = {"ops": 0.08, "modules": 0.2, "optimizers": 0.2}
 SAMPLES_BY_DEFAULT = 4
 CASES_OF_A_RUNTIME = 400
-# Small weights get RAM first, so the smallest fill it. The large one sizes the window.
-HOST_BYTES, BALLAST = 1 << 20, [(1,)] * 160 + [(1 << 17,)]
+# Small weights get RAM first, so the smallest fill it. The large ones size the window.
+HOST_BYTES, BALLAST = 1 << 20, [(1,)] * 160 + [(1 << 17,)] * 2
 LAYOUTS = ("whole", "at an offset", "strided")
 
 
@@ -253,7 +253,7 @@ def run_cases(cases, folder):
     for case, offloaded in zip(usable, copies, strict=True):
         yield case, *judge(case, offloaded)
     in_ram = tierflow.stats(whole).held_bytes["host"]["weight"]
-    assert in_ram < sum(one.nbytes for one in ballast[:-1]), "a sample's weight was in RAM"
+    assert in_ram < sum(one.nbytes for one in ballast[:-2]), "a sample's weight was in RAM"
     tierflow.close(whole)
 
 
