@@ -94,13 +94,20 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         _release(leases)
 
     for handle in targets:
-        if real[id(handle)].shape != handle.shape:
+        if not _has_same_layout(real[id(handle)], handle):
             raise UsageError(f"{op} would resize {handle._source.record.name}")
         handle._source.wrote()
     for source in changed:
         assert isinstance(source, FieldSource)
         source.write(parts[source][1], parts[source][0])
     return result
+
+
+def _has_same_layout(real: torch.Tensor, handle: Handle) -> bool:
+    """A kernel that resizes its `out` and gives it the old shape back leaves it dense."""
+    strides = zip(handle.shape, real.stride(), handle.stride(), strict=False)
+    is_alike = handle.numel() == 0 or all(size == 1 or new == old for size, new, old in strides)
+    return real.shape == handle.shape and is_alike
 
 
 def written_handles(written: Places, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Handle]:

@@ -305,6 +305,16 @@ def test_a_sparse_product_keeps_what_its_backward_pass_reads():
     assert_same_bits(ours.weight.grad.clone(), plain.weight.grad)
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@torch.no_grad()
+def test_an_op_that_changes_the_strides_of_its_out_is_refused():
+    model = tierflow.offload(nn.Embedding(4, 3), device="cpu")
+    before = weights(model)
+    with pytest.raises(tierflow.UsageError, match="resize"):
+        nn.functional.linear(torch.ones(3), torch.ones(4, 3), out=model.weight[:, 1])
+    assert_same_bits(weights(model), before)
+
+
 def test_a_tied_embedding_adds_its_gradients_in_place():
     table, rows = tierflow.offload(nn.Embedding(300, 64), device="cpu"), torch.tensor([1, 2])
     hidden = table(rows)
