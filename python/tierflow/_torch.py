@@ -358,7 +358,7 @@ class Switches:
         tensor = Tensor._make_wrapper_subclass(kind, (2,), dtype=plain.dtype, device=cpu)
         storage = own_storage(tensor)
         keys, plain_keys = (_C._dispatch_keys(one).raw_repr() for one in (tensor, plain))
-        self._keys, self._python = _word_with(tensor._cdata, 22, keys), keys ^ plain_keys
+        self._keys, self._python = _word_with(tensor._cdata, 23, keys), keys ^ plain_keys
         self._address = _word_with(own_storage(plain)._cdata, 8, plain.data_ptr())
 
         refuse = _C._set_storage_data_ptr_access_error_msg
@@ -416,10 +416,11 @@ def _flags_of(storage: Any, change: Callable[[], object]) -> tuple[int, int]:
 
 def _word_with(address: int, count: int, value: int) -> int:
     """Its index in `_words`, less the object's address in words."""
-    places = [index for index, word in enumerate(_read_words(address, count)) if word == value]
-    if len(places) != 1:
-        raise LookupError(f"a field was found {len(places)} times")
-    return places[0] - 1
+    # It stops at the match, since the object's size differs between versions.
+    for index in range(count):
+        if _read_words(address + 8 * index, 1) == [value]:
+            return index - 1
+    raise LookupError("a field was not found")
 
 
 # Around a module's call. Hooks would run inside what `torch.compile` traces, and not on Ctrl-C.

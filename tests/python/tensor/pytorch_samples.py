@@ -250,6 +250,7 @@ def run_cases(cases, folder):
     copies = [copy.deepcopy(case.model) for case in usable]
     whole = nn.ModuleList([ballast, *copies])
     tierflow.offload(whole, device="cpu", host_memory=HOST_BYTES, nvme=folder, threads=1)
+    tierflow.SGD(ballast.parameters())  # Trained weights get RAM before the others.
     for case, offloaded in zip(usable, copies, strict=True):
         yield case, *judge(case, offloaded)
     in_ram = tierflow.stats(whole).held_bytes["host"]["weight"]
