@@ -190,6 +190,8 @@ def run_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+# Behind `sparse.mm`. It leaves out what backward reads, unless an operand requires a gradient.
+ASKS_FOR_GRADIENTS = torch.ops.aten._sparse_mm_reduce_impl.default
 # One call for many tensors. PyTorch documents both, under these names.
 add_to_each = torch._foreach_add_
 multiply_each = torch._foreach_mul_

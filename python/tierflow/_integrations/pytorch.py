@@ -41,3 +41,12 @@ def wrap_compiled(stock: Any, wrapper: Any, mod: Any, *args: Any, **options: Any
     stock(wrapper, mod, *args, **options)
     if isinstance(_torch.call_of(mod), Call):
         _torch.set_call(wrapper, CompiledCall(wrapper))
+
+
+def matrix_rank(stock: Any, *args: Any, out: torch.Tensor | None = None, **options: Any) -> Any:
+    """For a tensor subclass, PyTorch's own returns without writing to `out`."""
+    result = stock(*args, out=out, **options)
+    if out is not None and any(isinstance(one, Handle) for one in (*args, *options.values())):
+        rank = stock(*args, **options)
+        result.resize_(rank.shape).copy_(rank)
+    return result

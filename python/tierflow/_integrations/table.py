@@ -44,6 +44,7 @@ TABLE: list[Patch | Hook] = [
         "self module",
         pytorch.refuse_data_parallel,
     ),
+    Patch("torch.linalg", "matrix_rank", "", pytorch.matrix_rank),
     Patch("torch.nn.modules.module", "Module.__setstate__", "self state"),
     Patch("torch.nn.modules.module", "Module.compile", "self", pytorch.compile_in_place),
     Patch(_torch.COMPILER, "OptimizedModule.__init__", "self mod", pytorch.wrap_compiled),

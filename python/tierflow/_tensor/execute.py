@@ -21,8 +21,6 @@ Part = tuple[torch.Tensor, int]
 Range = tuple[int, int]
 
 _OVERWRITING = {f"aten::{name}_" for name in ("normal", "uniform", "fill", "zero")}
-# Its kernel leaves out what backward reads, unless an operand requires a gradient.
-_ASKS_FOR_GRADIENTS = torch.ops.aten._sparse_mm_reduce_impl.default
 
 
 def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +79,7 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         }
 
         def to_real(tensor: torch.Tensor) -> torch.Tensor:
-            if op is _ASKS_FOR_GRADIENTS and id(tensor) in real:
+            if op is _torch.ASKS_FOR_GRADIENTS and id(tensor) in real:
                 return real[id(tensor)].detach().requires_grad_(tensor.requires_grad)
             return real.get(id(tensor), tensor)
 

@@ -315,6 +315,13 @@ def test_an_op_that_changes_the_strides_of_its_out_is_refused():
     assert_same_bits(weights(model), before)
 
 
+@torch.no_grad()
+def test_the_rank_of_a_weight_reaches_out():
+    model, rank = tierflow.offload(nn.Embedding(5, 5), device="cpu"), torch.tensor(0)
+    assert torch.linalg.matrix_rank(model.weight, out=rank) is rank
+    assert rank == 5
+
+
 def test_a_tied_embedding_adds_its_gradients_in_place():
     table, rows = tierflow.offload(nn.Embedding(300, 64), device="cpu"), torch.tensor([1, 2])
     hidden = table(rows)
