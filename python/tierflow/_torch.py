@@ -190,6 +190,22 @@ def run_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def wrap_for_subclasses(ops: Sequence[Any], wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """`wrapper(stock, keys, *args)` runs before autograd, and only for tensor subclasses.
+
+    Returns what undoes it. No public key comes that early, and nothing public ends a library.
+    """
+    library, key = torch.library.Library("aten", "IMPL"), "PythonTLSSnapshot"
+    for op in ops:
+        stock = torch.library.get_kernel(op, key).call_boxed
+        library.impl(op, untraced(_bound(wrapper, stock)), key, with_keyset=True)
+    return library._destroy
+
+
+def _bound(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
+    return lambda *args, **options: function(first, *args, **options)
+
+
 # Behind `sparse.mm`. It leaves out what backward reads, unless an operand requires a gradient.
 ASKS_FOR_GRADIENTS = torch.ops.aten._sparse_mm_reduce_impl.default
 # One call for many tensors. PyTorch documents both, under these names.

@@ -11,6 +11,16 @@ from tierflow._params.blocks import Call, CompiledCall, keep_outside
 from tierflow._patching import Undo
 from tierflow._tensor.handle import Handle
 
+# For a subclass, the rank is not written to `out`, and a product's gradient handles NaN otherwise.
+_BRANCH_ON_SUBCLASSES = [
+    torch.ops.aten.linalg_matrix_rank.out,
+    torch.ops.aten.linalg_matrix_rank.out_tol_tensor,
+    torch.ops.aten.linalg_matrix_rank.atol_rtol_tensor_out,
+    torch.ops.aten.linalg_matrix_rank.atol_rtol_float_out,
+    torch.ops.aten.prod.default,
+    torch.ops.aten.prod.dim_int,
+]
+
 
 def allow_foreach() -> Undo:
     """Clipping then takes all gradients in one op, and its factor is read from the device once."""
@@ -43,10 +53,11 @@ def wrap_compiled(stock: Any, wrapper: Any, mod: Any, *args: Any, **options: Any
         _torch.set_call(wrapper, CompiledCall(wrapper))
 
 
-def matrix_rank(stock: Any, *args: Any, out: torch.Tensor | None = None, **options: Any) -> Any:
-    """For a tensor subclass, PyTorch's own returns without writing to `out`."""
-    result = stock(*args, out=out, **options)
-    if out is not None and any(isinstance(one, Handle) for one in (*args, *options.values())):
-        rank = stock(*args, **options)
-        result.resize_(rank.shape).copy_(rank)
-    return result
+def copy_for_subclass_branches() -> Undo:
+    """Hands a plain copy of a weight to the ops that would give a subclass another result."""
+
+    def kernel(stock: Any, keys: Any, values: torch.Tensor, *args: Any, **options: Any) -> Any:
+        plain = values.clone() if isinstance(values, Handle) else values
+        return stock(keys, plain, *args, **options)
+
+    return _torch.wrap_for_subclasses(_BRANCH_ON_SUBCLASSES, kernel)

@@ -33,6 +33,7 @@ _TUNERS = "peft.tuners.tuners_utils"
 
 TABLE: list[Patch | Hook] = [
     Hook("foreach types", pytorch.allow_foreach),
+    Hook("kernels for tensor subclasses", pytorch.copy_for_subclass_branches),
     Hook("optimizer step pre-hook", interception.watch_steps),
     Patch(_OPTIMIZER, "Optimizer.__init__", "self params", interception.construct),
     Patch(_OPTIMIZER, "Optimizer.state_dict", "self", interception.state_dict),
@@ -44,7 +45,6 @@ TABLE: list[Patch | Hook] = [
         "self module",
         pytorch.refuse_data_parallel,
     ),
-    Patch("torch.linalg", "matrix_rank", "", pytorch.matrix_rank),
     Patch("torch.nn.modules.module", "Module.__setstate__", "self state"),
     Patch("torch.nn.modules.module", "Module.compile", "self", pytorch.compile_in_place),
     Patch(_torch.COMPILER, "OptimizedModule.__init__", "self mod", pytorch.wrap_compiled),

@@ -20,7 +20,8 @@ from tierflow import _torch
 from tierflow._config.settings import Config
 from tierflow._core import ConfigError, Field
 from tierflow._params.formats import named_hidden_parts
-from tierflow._params.loans import Visit, switches
+from tierflow._params.leased import switches
+from tierflow._params.loans import Visit
 from tierflow._params.parameters import record_of
 from tierflow._runtime.record import Record
 from tierflow._runtime.session import Member, Session

@@ -25,13 +25,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tierflow import _torch
-from tierflow._core import CapacityError, Field
+from tierflow._core import CapacityError
 from tierflow._params.gradients import Waiting
-from tierflow._runtime.activations import check_unchanged
-from tierflow._runtime.lent import Lent
+from tierflow._params.leased import (
+    Leased,
+    Loan,
+    lendable,
+    pack_in_place,
+    switches,
+    unpack_in_place,
+    weight_under,
+)
 from tierflow._runtime.record import Record
 from tierflow._runtime.session import Session
-from tierflow._tensor.handle import Handle, make_handle, source_of
+from tierflow._tensor.handle import Handle, make_handle
 from tierflow._tensor.pointers import release_finished
 
 if TYPE_CHECKING:
@@ -43,84 +50,12 @@ Tensor = torch.Tensor
 _MOST_LINGERING = 2
 
 
-@functools.cache
-def switches() -> _torch.Switches:
-    with torch.inference_mode(False):
-        return _torch.Switches(Handle)
-
-
-class Leased(Handle):
-    """A parameter inside its block. It is a plain tensor, but for keeping an eye on `data`."""
-
-    __torch_dispatch__ = _torch.NO_TORCH_DISPATCH
-    data_ptr, untyped_storage = Tensor.data_ptr, Tensor.untyped_storage
-    __dlpack__ = Tensor.__dlpack__  # type: ignore[assignment]
-
-    @property
-    def data(self) -> Tensor:
-        """Writes to it are counted apart from the parameter's own."""
-        with torch.inference_mode(False):
-            alias: Tensor = _torch.stock_data.__get__(self)
-        source_of(self).record.session.blocks.watch(self, alias)
-        return alias
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        source_of(self).record.session.blocks.give_up(self, values)
-        self.data = values
-
-    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
-        source_of(self).record.session.blocks.give_up(self, args)
-        return self.set_(*args, **kwargs)
-
-
-class _Loan:
-    """Parameters that have addresses. Several blocks may use it, as tied weights make them."""
-
-    def __init__(self, parameters: Sequence[Any], block: "Block") -> None:
-        self.users = 1
-        self.parameters = parameters
-        self._block = block
-        self.open()
-
-    def open(self) -> None:
-        block, sources = self._block, [one._source for one in self.parameters]
-        ranges = [(source.record, 0, source.elements) for source in sources]
-        self.lent = Lent(block.session, ranges, block.is_trusted)
-        self._storages = storages = list(map(_torch.own_storage, self.parameters))
-        self._sources = sources
-        lender = weakref.ref(block)
-        for source, storage in zip(sources, storages, strict=True):
-            storage.source, source.lender, source.loan = source, lender, self
-        self.point()
-
-    def point(self) -> None:
-        point = switches().point
-        for source, storage, flat in zip(
-            self._sources, self._storages, self.lent.values, strict=True
-        ):
-            source.record.lent = flat
-            point(storage, flat.data_ptr())
-
-    def views(self) -> list[int]:
-        return list(map(_torch.storage_users, self._storages))
-
-    def close(self) -> None:
-        empty = switches().empty
-        for source, storage in zip(self._sources, self._storages, strict=True):
-            empty(storage)
-            source.loan = source.record.lent = None
-        if self._sources:
-            self._sources, self._storages = [], []
-            self.lent.close()
-
-
 class Visit:
     """One forward call of a block."""
 
     __slots__ = ("block", "first_node", "has_hooks", "loans", "real")
 
-    def __init__(self, block: "Block", loans: list[_Loan]) -> None:
+    def __init__(self, block: "Block", loans: list[Loan]) -> None:
         self.block, self.loans = block, loans
         self.real: list[Any] = []
         self.has_hooks = False
@@ -157,13 +92,13 @@ class Loans:
         self.compiler: object = None  # `torch.compile`'s, as last seen outside a checkpoint.
         self.gradients = Waiting()
         self._notes = session.notes
-        self._loans: list[_Loan] = []
+        self._loans: list[Loan] = []
         # By id, each real parameter with the tensors that count writes to it, and their counts.
         self._real: dict[int, list[tuple[Any, int]]] = {}
-        self._held: dict[Block, list[_Loan]] = {}  # For backward.
+        self._held: dict[Block, list[Loan]] = {}  # For backward.
         self._real_in_backward: list[Any] = []
-        self._views: dict[_Loan, list[int]] = {}  # As they were before a recomputation.
-        self._lingering: list[_Loan] = []  # Those of earlier blocks whose backward is not over.
+        self._views: dict[Loan, list[int]] = {}  # As they were before a recomputation.
+        self._lingering: list[Loan] = []  # Those of earlier blocks whose backward is not over.
         self._open: list[Block] = []  # Those in their forward call.
         self._node: object = None  # The last one that unpacked a weight.
         self._pass = -1
@@ -287,7 +222,7 @@ class Loans:
     def _follow(self, visit: Visit | None, value: Any, depth: int = 4) -> None:
         """Views of weights that leave become handles. The visit's block is leased in backward."""
         if type(value) is Tensor:
-            if (source := _weight_under(value)) is not None:
+            if (source := weight_under(value)) is not None:
                 value.__class__ = Handle
                 vars(value)["_source"] = source
                 switches().make_subclass(value)
@@ -348,7 +283,7 @@ class Loans:
     @_torch.untraced
     def _unpack(self, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
         tensor = unpack(packed)
-        if type(tensor) is not Tensor or (source := _weight_under(tensor)) is None:
+        if type(tensor) is not Tensor or (source := weight_under(tensor)) is None:
             return tensor
         # A graph that is built in backward would use the view at a time that nothing announces.
         if _torch.current_pass() != -1 and not torch.is_grad_enabled() and self.is_mine():
@@ -385,12 +320,12 @@ class Loans:
             self._release_unused([*self._lingering, *itertools.chain(*held.values())])
             self.gradients.take()
 
-    def _release_unused(self, loans: list[_Loan]) -> None:
+    def _release_unused(self, loans: list[Loan]) -> None:
         self._lingering = list(filter(self._has_new_views, loans))[-_MOST_LINGERING:]
         self._views = {loan: self._views[loan] for loan in self._lingering}
         self._give_back([loan for loan in loans if loan not in self._views])
 
-    def _has_new_views(self, loan: _Loan) -> bool:
+    def _has_new_views(self, loan: Loan) -> bool:
         before = self._views.get(loan)
         return before is not None and any(map(operator.gt, loan.views(), before))
 
@@ -401,11 +336,11 @@ class Loans:
 
     # Loans
 
-    def _borrow(self, block: "Block", parameters: Sequence[Any]) -> list[_Loan]:
-        loans: dict[_Loan, None] = {}
+    def _borrow(self, block: "Block", parameters: Sequence[Any]) -> list[Loan]:
+        loans: dict[Loan, None] = {}
         missing = []
         for one in parameters:
-            if (source := _lendable(one)) is None:
+            if (source := lendable(one)) is None:
                 continue
             if source.loan is None:
                 missing.append(one)
@@ -414,13 +349,13 @@ class Loans:
         new = []
         if missing:
             with suppress(CapacityError):
-                new.append(_Loan(missing, block))
+                new.append(Loan(missing, block))
         self._loans += new
         for loan in loans:
             loan.users += 1
         return [*loans, *new]
 
-    def _borrow_copies(self, block: "Block", parameters: Sequence[Any]) -> list[_Loan]:
+    def _borrow_copies(self, block: "Block", parameters: Sequence[Any]) -> list[Loan]:
         """For a window that has shrunk since forward, whose functions may have kept views."""
         loans = []
         for one in parameters:
@@ -430,7 +365,7 @@ class Loans:
                 loans.append(loan)
         return loans
 
-    def _give_back(self, loans: list[_Loan]) -> None:
+    def _give_back(self, loans: list[Loan]) -> None:
         for loan in loans:
             loan.users -= 1
             if loan.users == 0:
@@ -466,25 +401,10 @@ class Loans:
         finally:
             self._is_paused = False
             for loan in self._loans[:]:
-                loan.parameters = [one for one in loan.parameters if _lendable(one) is not None]
+                loan.parameters = [one for one in loan.parameters if lendable(one) is not None]
                 if loan.parameters:
                     with suppress(CapacityError):
                         loan.open()
-
-
-def _lendable(parameter: Any) -> Any:
-    """Its source, unless it has been materialized, unwrapped or closed since it was found."""
-    source = vars(parameter).get("_source")
-    if source is None or source.real is not None or source.field is not Field.weight:
-        return None
-    return None if source.record.member.closed else source
-
-
-def _weight_under(tensor: Tensor) -> Any:
-    """The source in whose storage a plain tensor lies."""
-    if not _torch.has_storage(tensor):
-        return None
-    return getattr(_torch.own_storage(tensor), "source", None)
 
 
 def _node_of(tensor: Tensor) -> Any:
@@ -502,13 +422,3 @@ def _is_at_work(thread: int) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-@_torch.untraced
-def pack_in_place(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), _torch.version(tensor)
-
-
-def unpack_in_place(packed: tuple[Tensor, int]) -> Tensor:
-    check_unchanged(*packed)
-    return packed[0]

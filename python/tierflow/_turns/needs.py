@@ -11,7 +11,7 @@ import torch
 
 from tierflow import _torch
 from tierflow._params.blocks import Block
-from tierflow._params.loans import pack_in_place, unpack_in_place
+from tierflow._params.leased import pack_in_place, unpack_in_place
 from tierflow._params.parameters import record_of
 from tierflow._runtime.activations import Activations
 from tierflow._runtime.record import Record

@@ -317,9 +317,23 @@ def test_an_op_that_changes_the_strides_of_its_out_is_refused():
 
 @torch.no_grad()
 def test_the_rank_of_a_weight_reaches_out():
-    model, rank = tierflow.offload(nn.Embedding(5, 5), device="cpu"), torch.tensor(0)
-    assert torch.linalg.matrix_rank(model.weight, out=rank) is rank
-    assert rank == 5
+    matrix_rank = torch.linalg.matrix_rank  # As an import at the top of a file takes it.
+    model = tierflow.offload(nn.Embedding(5, 5), device="cpu")
+    for tolerances in ({}, {"tol": 1e-6}, {"tol": torch.tensor(1e-6)}, {"atol": torch.tensor(0.0)}):
+        rank = torch.tensor(0)
+        assert matrix_rank(model.weight, **tolerances, out=rank) is rank
+        assert rank == 5
+
+
+@pytest.mark.parametrize("dims", [(), (1,)])
+def test_the_product_of_a_weight_has_the_plain_gradient(dims):
+    plain = nn.Embedding.from_pretrained(torch.tensor([[2, torch.nan], [3, 0.7]]), freeze=False)
+    ours = tierflow.offload(copy.deepcopy(plain), device="cpu")
+    for model in (plain, ours):
+        model.weight.prod(*dims).sum().backward()
+    torch.testing.assert_close(
+        ours.weight.grad.clone(), plain.weight.grad, rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_a_tied_embedding_adds_its_gradients_in_place():
