@@ -62,6 +62,8 @@ def _general_rule(op: Any) -> Rule:
         return _view
     if name in _SHAPE_ONLY:
         return _from_shape
+    if op is _torch.ASKS_FOR_GRADIENTS:
+        return _on_copies_that_require_gradients
     written = [
         (index, argument.name)
         for index, argument in enumerate(_torch.schema(op).arguments)
@@ -118,6 +120,13 @@ def _from_shape(op: Any, args: Args, kwargs: Kwargs) -> Any:
         return execute.run((), op, args, kwargs)
     device = kwargs.get("device") or args[0].device
     return op(_stand_in(args[0]), *args[1:], **{**kwargs, "device": device})
+
+
+def _on_copies_that_require_gradients(op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def copy(handle: Handle) -> torch.Tensor:
+        return real_copy(handle, handle.device).requires_grad_(handle.requires_grad)
+
+    return op(*(copy(one) if isinstance(one, Handle) else one for one in args), **kwargs)
 
 
 def _tensor_by_tensor(written: execute.Places, op: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -79,8 +79,6 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         }
 
         def to_real(tensor: torch.Tensor) -> torch.Tensor:
-            if op is _torch.ASKS_FOR_GRADIENTS and id(tensor) in real:
-                return real[id(tensor)].detach().requires_grad_(tensor.requires_grad)
             return real.get(id(tensor), tensor)
 
         result = op(*_map(to_real, args), **{k: _map(to_real, v) for k, v in kwargs.items()})
