@@ -23,7 +23,7 @@ def lap(name: str, args: argparse.Namespace) -> dict[str, Any]:
     ranks = SIDES[name].ranks
     launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     with tempfile.TemporaryDirectory(dir=args.folder.resolve()) as scratch:
-        options = {key: getattr(args, key) for key in ("steps", "tokens", "parameters")}
+        options = {key: getattr(args, key) for key in ("steps", "tokens", "parameters", "widen")}
         options["trace"] = args.traces and str(args.traces.resolve() / f"{name}.json")
         command = [sys.executable, *launch, "-m", "race.lap", name, json.dumps(options)]
         # PyTorch's tensors on huge pages save DeepSpeed on NVMe a third of its RSS.
@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="timed, in each round")
     parser.add_argument("--tokens", type=int, default=256, help="in a step; disk-bound has 16")
     parser.add_argument("--parameters", type=float, help="a Llama of this size, for a quick try")
+    parser.add_argument("--widen", action="store_true", help="multiply bf16 in fp32, on each side")
     parser.add_argument("--output", type=Path, default=Path("race.json"))
     parser.add_argument("--plot", type=Path, metavar="FILE.svg")
     parser.add_argument("--traces", type=Path, metavar="FOLDER", help="for tierflow's sides")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from harness import timing
+from harness import products, timing
 from harness.case import MIB, Shape
 from harness.trainers import TRAINERS
 from race.sides import SIDES
@@ -19,8 +19,16 @@ _LINK = ("upload", "download", "send")
 
 
 def run(
-    rank: int, name: str, steps: int, tokens: int, parameters: float | None, trace: str | None
+    rank: int,
+    name: str,
+    steps: int,
+    tokens: int,
+    parameters: float | None,
+    trace: str | None,
+    widen: bool,
 ) -> dict[str, Any]:
+    if widen:
+        products.widen()
     side = SIDES[name]
     tokens //= side.case.micro_batches
     case = side.case if side.case.update_alone else replace(side.case, tokens=tokens)
