@@ -31,15 +31,18 @@ void check_scenario(const Model& model, const Scenario& scenario) {
   }
 }
 
-/// The least count up to `most` that is `enough`, if all above it are too.
+/// The least count up to `most`, a power of two, that is `enough`. It is sought from below, since
+/// many batches may lack the room for turns that a few have.
 template <typename Enough>
 std::optional<std::uint64_t> least_count(std::uint64_t most, const Enough& enough) {
-  if (enough(1)) return 1;
-  if (!enough(most)) return std::nullopt;
-  for (std::uint64_t step = most / 2; step > 0; step /= 2) {
-    if (enough(most - step)) most -= step;
+  std::uint64_t count = 1;
+  for (; !enough(count); count *= 2) {
+    if (count == most) return std::nullopt;
   }
-  return most;
+  for (std::uint64_t step = count / 4; step > 0; step /= 2) {
+    if (enough(count - step)) count -= step;
+  }
+  return count;
 }
 
 Resource resource_of(Rate rate) {
@@ -101,9 +104,9 @@ StepForecast forecast_step(const Model& model, const Scenario& scenario, const B
   step.tokens_per_second =
       static_cast<double>(scenario.batch_tokens * scenario.batches * scenario.ranks) /
       step.time.seconds;
-  for (const std::uint64_t bytes : step.moved_bytes[Route::disk_write].values) {
-    step.disk_write_bytes_per_day += static_cast<double>(bytes) * kSecondsInDay / step.time.seconds;
-  }
+  std::uint64_t written = step.moved_activation_bytes[Route::disk_write];
+  for (const std::uint64_t bytes : step.moved_bytes[Route::disk_write].values) written += bytes;
+  step.disk_write_bytes_per_day = static_cast<double>(written) * kSecondsInDay / step.time.seconds;
   step.hiding_batch_tokens = least_count(kMostBatchTokens, [&](std::uint64_t tokens) {
     return clock.time(tokens, scenario.batches).hides_offload();
   });

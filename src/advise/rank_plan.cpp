@@ -74,6 +74,7 @@ Turns turns_of(const Model& model, const Scenario& scenario, const RankPlan& ran
     turn.weight_bytes += rank.wholes[use.tensor].bytes(Field::weight);
     turn.gradient_bytes += rank.wholes[use.tensor].bytes(Field::gradient);
     ++turn.tensors;
+    turn.gradients += rank.wholes[use.tensor].trained() ? 1 : 0;
     turns.add(turn);
   }
   const std::size_t saved = std::max<std::size_t>(layers * (scenario.recompute ? 1 : 16), 1);

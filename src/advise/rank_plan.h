@@ -23,8 +23,6 @@ struct RankPlan {
   [[nodiscard]] PerTier<PerField<std::uint64_t>> held_bytes() const;
 };
 
-inline bool is_trained(const Demand& demand) { return demand.element_bytes[Field::gradient] > 0; }
-
 /// Throws `ConfigError` if the scenario leaves a budget to a GPU that this machine lacks.
 Budgets budgets_of(const Scenario& scenario);
 

@@ -46,12 +46,12 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
     const Demand& whole = rank.wholes[use.tensor];
     const double token_flops = 2 * use.share * static_cast<double>(whole.elements);
     add_op(token_flops, static_cast<double>(whole.bytes(Field::weight)), use.layer >= 0,
-           is_trained(whole));
+           whole.trained());
     last_op_token_seconds_ = token_flops * flop_seconds;
   }
   // A gradient is written, read again, and accumulated.
   for (const Demand& whole : rank.wholes) {
-    if (!is_trained(whole)) continue;
+    if (!whole.trained()) continue;
     backward_fixed_seconds_ +=
         static_cast<double>(2 * whole.bytes(Field::weight) + whole.bytes(Field::gradient)) *
         byte_seconds;
@@ -59,7 +59,7 @@ StepClock::StepClock(const Model& model, const Scenario& scenario, const RankPla
 
   for (std::size_t i = 0; i < rank.records.size(); ++i) {
     const Demand& record = rank.records[i];
-    if (!record.owned || !is_trained(record)) continue;
+    if (!record.owned || !record.trained()) continue;
     double bytes = 0;
     for (const Field field : kFields) {
       if (field == Field::carry) continue;

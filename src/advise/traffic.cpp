@@ -17,15 +17,33 @@ class Ring {
   /// Whether `id` has to be fetched. One that is larger than the window passes through in tiles.
   bool misses(std::size_t id, std::size_t room_bytes) {
     Entry& entry = entries_[id];
+    entry.id = static_cast<PieceId>(id);
+    entry.room_bytes = room_bytes;
+    if (policy_.order.is_in_round()) policy_.order.used(entry.id);
     if (entry.offset) return false;
-    entry = {{static_cast<PieceId>(id), room_bytes}};
-    if (room_bytes > 0 && !policy_.place(entry)) {
+    if (room_bytes > 0 && !policy_.place(entry) && !policy_.place(entry, false)) {
       for (Entry& other : entries_) policy_.evict(other);
     }
     return true;
   }
 
   void forget(std::size_t id) { policy_.evict(entries_[id]); }
+  void stepped() { policy_.order.stepped(); }
+
+  /// Returns what is fetched ahead while the micro-batches pass the weights used since the last
+  /// call. That may replace a weight which would have been there for the way back.
+  std::vector<std::size_t> end_turn() {
+    std::vector<std::size_t> ids;
+    policy_.look_ahead([](const Entry&) { return true; },
+                       [&](const Entry& entry) {
+                         if (policy_.lacks_place(&entry)) ids.push_back(entry.id);
+                       });
+    std::size_t placed = 0;
+    while (placed < ids.size() && policy_.place(entries_[ids[placed]])) ++placed;
+    ids.resize(placed);
+    policy_.order.begin_turn(0, true);
+    return ids;
+  }
 
  private:
   struct Entry : Tenant {
@@ -36,18 +54,30 @@ class Ring {
   WindowPolicy<Entry> policy_{entries_, [](Entry&, std::size_t) {}, [](Entry&) {}};
 };
 
-/// The tensors that a backward pass reads, in order.
-std::vector<std::size_t> backward_order(const Model& model, bool recompute) {
-  std::vector<std::size_t> order;
+/// The tensors that a pass reads, in order, by layer.
+using Pass = std::vector<std::vector<std::size_t>>;
+
+Pass forward_order(const Model& model) {
+  Pass order;
+  for (std::size_t i = 0; i < model.uses.size(); ++i) {
+    if (i == 0 || model.uses[i].layer != model.uses[i - 1].layer) order.emplace_back();
+    order.back().push_back(model.uses[i].tensor);
+  }
+  return order;
+}
+
+Pass backward_order(const Model& model, std::uint64_t recomputations) {
+  Pass order;
   for (std::size_t end = model.uses.size(); end > 0;) {
     const int layer = model.uses[end - 1].layer;
     std::size_t first = end - 1;
     while (first > 0 && model.uses[first - 1].layer == layer) --first;
-    for (std::size_t i = first; recompute && layer >= 0 && i < end; ++i) {
-      order.push_back(model.uses[i].tensor);
+    std::vector<std::size_t>& tensors = order.emplace_back();
+    for (std::uint64_t pass = 0; layer >= 0 && pass < recomputations; ++pass) {
+      for (std::size_t i = first; i < end; ++i) tensors.push_back(model.uses[i].tensor);
     }
     for (; end > first; --end) {
-      if (model.uses[end - 1].share > 0) order.push_back(model.uses[end - 1].tensor);
+      if (model.uses[end - 1].share > 0) tensors.push_back(model.uses[end - 1].tensor);
     }
   }
   return order;
@@ -64,8 +94,9 @@ class Counter {
         mirror_is_current_(rank.records.size()) {}
 
   Moved update() {
+    window_.stepped();
     for (std::size_t tensor = 0; tensor < rank_.wholes.size(); ++tensor) {
-      if (!is_trained(rank_.wholes[tensor])) continue;
+      if (!rank_.wholes[tensor].trained()) continue;
       gathered_.forget(tensor);
       for (auto i = rank_.first_record[tensor]; i < rank_.first_record[tensor + 1]; ++i) {
         window_.forget(i);
@@ -74,7 +105,7 @@ class Counter {
     }
     Moved moved;
     for (std::size_t record = 0; record < rank_.records.size(); ++record) {
-      if (!is_own(record) || !is_trained(rank_.records[record])) continue;
+      if (!is_own(record) || !rank_.records[record].trained()) continue;
       if (residence(record) == Residence::summed) {
         moved[Route::download][Field::gradient] += rank_.records[record].bytes(Field::gradient);
       }
@@ -88,16 +119,12 @@ class Counter {
     return moved;
   }
 
-  Moved weights(const std::vector<std::size_t>& tensors) {
+  Moved weights(const Pass& pass) {
     Moved moved;
-    for (const std::size_t tensor : tensors) {
-      if (rank_.sharding) {
-        if (!gathered_.misses(tensor, rank_.wholes[tensor].bytes(Field::weight))) continue;
-        if (rank_.sharding->stage == 3) send(moved, tensor, Field::weight);
-      }
-      for (auto i = rank_.first_record[tensor]; i < rank_.first_record[tensor + 1]; ++i) {
-        fetch(moved, i);
-      }
+    for (const std::vector<std::size_t>& layer : pass) {
+      for (const std::size_t tensor : layer) use(moved, tensor);
+      if (!rank_.plan.turns.holds_blocks || rank_.sharding) continue;
+      for (const std::size_t record : window_.end_turn()) load(moved, record, Field::weight);
     }
     return moved;
   }
@@ -165,6 +192,16 @@ class Counter {
     }
   }
 
+  void use(Moved& moved, std::size_t tensor) {
+    if (rank_.sharding) {
+      if (!gathered_.misses(tensor, rank_.wholes[tensor].bytes(Field::weight))) return;
+      if (rank_.sharding->stage == 3) send(moved, tensor, Field::weight);
+    }
+    for (auto i = rank_.first_record[tensor]; i < rank_.first_record[tensor + 1]; ++i) {
+      fetch(moved, i);
+    }
+  }
+
   void fetch(Moved& moved, std::size_t record) {
     if (has_mirror(residence(record))) {
       if (!mirror_is_current_[record]) load(moved, record, Field::weight);
@@ -179,7 +216,7 @@ class Counter {
   /// Below stage 3, each rank's new weights go to the copies of all others.
   void publish(Moved& moved) {
     for (std::size_t tensor = 0; tensor < rank_.wholes.size(); ++tensor) {
-      if (!is_trained(rank_.wholes[tensor])) continue;
+      if (!rank_.wholes[tensor].trained()) continue;
       send(moved, tensor, Field::weight);
       for (auto i = rank_.first_record[tensor]; i < rank_.first_record[tensor + 1]; ++i) {
         is_own(i) ? fetch(moved, i) : store(moved, i, Field::weight);
@@ -199,8 +236,10 @@ PerRoute<std::uint64_t> waiting_activations(const Scenario& scenario, const Plan
   PerRoute<std::uint64_t> moved;
   if (plan.turns.together == 1 || plan.activation_bytes == 0) return moved;
   if (scenario.discrete()) moved[Route::upload] = moved[Route::download] = scenario.saved_bytes;
+  if (scenario.disk_bytes == 0) return moved;
+  const Pool transit = activation_transit_pool(plan.activation_bytes, plan.activation_part_bytes);
   moved[Route::disk_read] = moved[Route::disk_write] =
-      spare(scenario.saved_bytes, plan.activation_bytes / plan.turns.together);
+      spare(scenario.saved_bytes, (plan.activation_bytes - transit.bytes()) / plan.turns.together);
   return moved;
 }
 
@@ -244,20 +283,21 @@ Moved Traffic::step(std::uint64_t batches) const {
 }
 
 Traffic count_traffic(const Model& model, const Scenario& scenario, const RankPlan& rank) {
-  std::vector<std::size_t> forward;
-  forward.reserve(model.uses.size());
-  for (const WeightUse& use : model.uses) forward.push_back(use.tensor);
-  // A layer that is leased whole is fetched once for its recomputation and its backward pass.
-  const std::vector<std::size_t> backward =
-      backward_order(model, scenario.recompute && !rank.plan.turns.holds_blocks);
+  const Pass forward = forward_order(model);
+  Traffic traffic{rank.plan.turns.together, waiting_activations(scenario, rank.plan)};
+  // A layer that is leased whole is fetched once for its recomputations and its backward pass.
+  // Otherwise each micro-batch of a group goes through all of it to recompute it.
+  const bool refetches = scenario.recompute && !rank.plan.turns.holds_blocks;
+  const Pass backward = backward_order(
+      model, refetches ? divide_up(scenario.batches, traffic.groups(scenario.batches)) : 0);
 
   Counter counter(rank, scenario.discrete());
-  if (!model.frozen.empty()) {
-    // The step before has left some frozen weights in the windows and the mirrors.
+  // The steps before have shown the order, and left frozen weights in the windows and the mirrors.
+  for (int step = 0; step < 2 && (!model.frozen.empty() || traffic.together > 1); ++step) {
+    counter.update();
     counter.weights(forward);
     counter.weights(backward);
   }
-  Traffic traffic{rank.plan.turns.together, waiting_activations(scenario, rank.plan)};
   counter.count_carries(traffic);
   traffic.update = counter.update();
   traffic.first_forward = counter.weights(forward);

@@ -58,6 +58,11 @@ std::size_t activation_part_bytes(const Budgets& budgets) {
                     budgets.most_part_bytes);
 }
 
+Pool activation_transit_pool(std::uint64_t host_bytes, std::size_t part_bytes) {
+  constexpr std::size_t kMostSlots = 128;
+  return {std::min(host_bytes / part_bytes / 4, kMostSlots), part_bytes};
+}
+
 std::vector<std::span<std::byte>> Pool::cut(std::span<std::byte> memory) const {
   std::vector<std::span<std::byte>> parts(slots);
   for (std::size_t i = 0; i < slots; ++i) parts[i] = memory.subspan(i * slot_bytes, slot_bytes);

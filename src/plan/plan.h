@@ -63,6 +63,7 @@ struct Turns {
   std::uint64_t weight_bytes = 0;
   std::uint64_t gradient_bytes = 0;
   std::size_t tensors = 0;
+  std::size_t gradients = 0;  ///< Of those tensors, the trained ones.
   // As in `MicroBatches`.
   std::vector<std::uint64_t> saved_bytes;
   std::uint64_t live_bytes = 0;
@@ -147,6 +148,8 @@ Plan make_plan_near(std::span<const Demand> demands, const Budgets& budgets,
 /// The unit in which activations move.
 std::size_t activation_part_bytes(const Budgets& budgets);
 Pool activation_device_pool(const Budgets& budgets);
+/// The part of their RAM through which activations pass to and from the disk, if there is one.
+Pool activation_transit_pool(std::uint64_t host_bytes, std::size_t part_bytes);
 
 /// A smaller activation would waste most of its part.
 constexpr std::size_t least_stash_bytes(std::size_t part_bytes) { return part_bytes / 4; }

@@ -20,6 +20,8 @@ constexpr std::uint64_t kLeastPoolBytes = 64 * kKiB;
 /// Those that are never held, and as many again, so that the next block can begin.
 constexpr std::size_t kPassingSlots = 4;
 constexpr int kMostAttempts = 6;
+/// Groups of this size already save three quarters of the traffic.
+constexpr std::size_t kAmpleTogether = 4;
 
 std::uint64_t all_saved_bytes(const Turns& turns) {
   return std::reduce(turns.saved_bytes.begin(), turns.saved_bytes.end());
@@ -108,8 +110,10 @@ class TurnPlanner {
   [[nodiscard]] std::uint64_t pool_bytes(std::size_t together) const {
     // Twice, for the padding of parts and for the slots that lead to the disk.
     const std::uint64_t wanted = 2 * together * all_saved_bytes(turns_);
-    const std::uint64_t unused = spare(budgets_.host_bytes, plain_.bytes[Tier::host]) / 2;
-    const std::uint64_t most = std::max(unused, budgets_.has_disk ? budgets_.host_bytes / 16 : 0);
+    // The rest is for what the room displaces. Without a disk, a smaller pool means smaller groups.
+    const std::uint64_t unused = spare(budgets_.host_bytes, plain_.bytes[Tier::host]);
+    const std::uint64_t most =
+        budgets_.has_disk ? std::max(unused / 2, budgets_.host_bytes / 16) : unused / 4 * 3;
     return std::max(round_down(std::min(wanted, most), kPageBytes), kLeastPoolBytes);
   }
 
@@ -199,9 +203,11 @@ class TurnPlanner {
     const std::uint64_t before = cost(plan.window_bytes) + cost(pool.bytes());
     if (plan.window_bytes > 0) plan.window_bytes = std::max(plan.window_bytes, room.window_bytes);
     if (pool.slots > 0) {
-      // Each tensor's last slot is partly empty.
+      // Each tensor's last slot is partly empty, and an adapter's only one nearly so.
       const std::size_t held = room.sum_bytes / pool.slot_bytes;
-      const std::size_t padding = std::min((room.is_wide ? 2 : 1) * turns_.tensors, held);
+      const std::size_t cheap = budgets_.discrete ? budget_bytes_ / 8 / pool.slot_bytes : 0;
+      const std::size_t padding =
+          std::min((room.is_wide ? 2 : 1) * turns_.gradients, std::max(held, cheap));
       pool.slots = std::max(pool.slots, held + padding + kPassingSlots);
     }
     return cost(plan.window_bytes) + cost(pool.bytes()) - before;
@@ -227,6 +233,16 @@ class TurnPlanner {
 Plan with_turns(std::span<const Demand> demands, const Budgets& budgets) {
   Plan plain = place(demands, budgets);
   if (budgets.turns.micro_batches < 2) return plain;
+  if (budgets.discrete && budgets.has_disk && budgets.activation_bytes == 0 &&
+      plain.bytes[Tier::disk] == 0) {
+    // More groups then cost only copies to the device, while activations would wear the disk.
+    Budgets in_ram = budgets;
+    in_ram.has_disk = false;
+    const std::optional<Plan> plan = TurnPlanner(demands, in_ram, plain).best();
+    if (plan && plan->turns.together >= std::min(budgets.turns.micro_batches, kAmpleTogether)) {
+      return *plan;
+    }
+  }
   return TurnPlanner(demands, budgets, plain).best().value_or(plain);
 }
 
@@ -238,6 +254,7 @@ bool Turns::add(const Turns& other) {
   weight_bytes = std::max(weight_bytes, other.weight_bytes);
   gradient_bytes = std::max(gradient_bytes, other.gradient_bytes);
   tensors = std::max(tensors, other.tensors);
+  gradients = std::max(gradients, other.gradients);
   if (all_saved_bytes(other) > all_saved_bytes(*this)) saved_bytes = other.saved_bytes;
   live_bytes = std::max(live_bytes, other.live_bytes);
   exchanged_bytes = other.exchanged_bytes;

@@ -176,6 +176,7 @@ TurnPlan Runtime::plan_turns(const MicroBatches& batches) {
       for (const RecordId id : records) {
         one.weight_bytes += backend_->at(id).demand.bytes(Field::weight);
         one.gradient_bytes += backend_->at(id).demand.bytes(Field::gradient);
+        one.gradients += backend_->at(id).demand.trained() ? 1 : 0;
       }
       turns.add(one);
     }

@@ -14,7 +14,6 @@ using nvme::Direction;
 
 /// Reads ahead leave these slots free, so that a wrong guess cannot block a demand.
 constexpr std::size_t kSpareSlots = 2;
-constexpr std::size_t kMostQueueSlots = 128;
 
 template <typename Byte>
 std::span<Byte> part_of(std::span<Byte> whole, std::size_t first_byte, std::size_t most_bytes) {
@@ -59,9 +58,8 @@ void Activations::resize(std::uint64_t host_bytes, std::size_t part_bytes) {
   page_memory_ = {};
   queue_.resize({});
   if (host_bytes == 0) return;
-  const std::size_t all = host_bytes / part_bytes;
-  const Pool transit{context_.disk ? std::min(all / 4, kMostQueueSlots) : 0, part_bytes};
-  const Pool resident{all - transit.slots, part_bytes};
+  const Pool transit = activation_transit_pool(context_.disk ? host_bytes : 0, part_bytes);
+  const Pool resident{host_bytes / part_bytes - transit.slots, part_bytes};
   queue_.resize(transit);
   page_memory_ = Block(context_, Block::Kind::pinned, resident.bytes());
   for (const auto memory : resident.cut(page_memory_.bytes())) pages_.push_back({memory});

@@ -196,7 +196,7 @@ TEST(Sums, ActivationsGetRoomOrSplitTheStep) {
                   .discrete = true,
                   .device_bytes = 48 * kMiB,
                   .chunk_elements = kChunk};
-  budgets.turns = {16, 2 * kMiB, 2 * kMiB, 1, std::vector<std::uint64_t>(64, 4 * kKiB)};
+  budgets.turns = {16, 2 * kMiB, 2 * kMiB, 1, 1, std::vector<std::uint64_t>(64, 4 * kKiB)};
   Plan plan = make_plan(demands, budgets);
   EXPECT_EQ(plan.turns.together, 16);
   EXPECT_EQ(plan.activation_bytes, 0);
@@ -213,6 +213,8 @@ TEST(Sums, ActivationsGetRoomOrSplitTheStep) {
   EXPECT_LT(plan.turns.together, 16);
   EXPECT_LE(plan.bytes[Tier::host], budgets.host_bytes);
   budgets.has_disk = true;
+  EXPECT_EQ(make_plan(demands, budgets).turns.together, plan.turns.together) << "spares the disk";
+  budgets.host_bytes = 960 * kMiB;
   EXPECT_EQ(make_plan(demands, budgets).turns.together, 16);
 
   budgets.device_bytes = 2 * kGiB;

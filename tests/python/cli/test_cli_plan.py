@@ -1,4 +1,3 @@
-import argparse
 import contextlib
 import io
 import json
@@ -11,10 +10,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
-import tierflow
 from tierflow import cli
-from tierflow.cli import adapters, job_flags
 
+BENCH = Path(__file__).parents[3] / "bench/step"
 GPU = "--device-memory 20GiB --host-memory 512GiB"
 
 
@@ -36,49 +34,24 @@ def tiny(tied):
     )
 
 
-def real_step(folder, settings, job):
-    """The bytes held, and those that the last step moves."""
-    quantised = {"quantization_config": adapters.quantization("nf4", torch.bfloat16)}
-    model = tierflow.from_pretrained(
-        AutoModelForCausalLM, folder, model_kwargs=quantised if job.quantize else {}, **settings
-    )
-    if job.recompute:
-        model.gradient_checkpointing_enable()
-    if job.lora:
-        model = tierflow.offload(adapters.attach(model, job, model.dtype))
-    optimizer = tierflow.AdamW(one for one in model.train().parameters() if one.requires_grad)
-    batches, marks = [torch.arange(8)[None]] * job.accumulate, []
-    for _ in range(3):
-        tierflow.accumulate(
-            model, batches, lambda ids: model(ids, labels=ids, use_cache=False).loss
-        )
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        tierflow.synchronize(model)
-        marks.append(tierflow.stats(model))
-        optimizer.step()
-        optimizer.zero_grad()
-    tierflow.close(model)
-    before, after = (totals(stats.moved_bytes) for stats in marks[-2:])
-    return marks[-1], {route: after[route] - before[route] for route in after}
+def wider():
+    config = tiny(tied=False)
+    config.hidden_size, config.intermediate_size, config.head_dim = 256, 768, 128
+    return config
 
 
 def totals(table):
     return {name: sum(row.values()) for name, row in table.items()}
 
 
-def as_flags(settings):
-    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
-
-
-def planned_and_real(folder, config, settings, job):
+def planned_and_real(folder, config, settings, job, error=0.02):
+    bench = runpy.run_path(BENCH / "bytes_against_plan.py")
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    job_flags.add(parser := argparse.ArgumentParser())
-    real = {**settings, "nvme": folder, "sim": {"max_delay_seconds": 0}}
-    stats, moved = real_step(folder, real, parser.parse_args(job.split()))
-    step = plan(f"{as_flags(settings)} --seq-len 8 --no-packing {job} --model", folder)["step"]
-    assert any(moved.values())
-    assert step["micro_batches_together"] == stats.micro_batches_together
-    return step, stats.held_bytes, moved
+    planned, real = (bench[side](folder, settings, job, 8) for side in ("planned", "real"))
+    assert any(real.moved.values())
+    assert planned.together == real.together
+    assert planned.moved == pytest.approx(real.moved, rel=error)
+    return planned, real
 
 
 @pytest.mark.parametrize(
@@ -91,9 +64,8 @@ def planned_and_real(folder, config, settings, job):
     ],
 )
 def test_bytes_are_those_of_a_real_step(tmp_path, settings, job, tied):
-    step, held, moved = planned_and_real(tmp_path, tiny(tied), settings, job)
-    assert step["held_bytes"] == held
-    assert totals(step["moved_bytes"]) == pytest.approx(moved, rel=0.02)
+    planned, real = planned_and_real(tmp_path, tiny(tied), settings, job)
+    assert planned.held == real.held
 
 
 @pytest.mark.parametrize(
@@ -111,13 +83,33 @@ def test_bytes_are_those_of_micro_batches_that_take_turns(tmp_path, settings, jo
     """The room that they need is an estimate, so a few small tensors may get another home."""
     if "--quantize" in job:
         pytest.importorskip("bitsandbytes")
-    config = tiny(tied=False)
-    config.hidden_size, config.intermediate_size, config.head_dim = 256, 768, 128
-    config.num_hidden_layers = 20
-    step, held, moved = planned_and_real(tmp_path, config, settings, job)
-    assert step["micro_batches_together"] > 1
-    for planned, real in ((step["held_bytes"], totals(held)), (step["moved_bytes"], moved)):
-        assert totals(planned) == pytest.approx(real, rel=0.02, abs=sum(real.values()) / 100)
+    planned, real = planned_and_real(tmp_path, wider(), settings, job)
+    assert planned.together > 1
+    held = totals(real.held)
+    assert totals(planned.held) == pytest.approx(held, rel=0.02, abs=sum(held.values()) / 100)
+
+
+def test_without_room_for_a_layer_each_micro_batch_fetches_it_to_recompute(tmp_path):
+    settings, job = {"device": "cpu", "host_memory": "4MiB"}, "--accumulate 3 --recompute"
+    assert planned_and_real(tmp_path, wider(), settings, job, error=0.1)[0].together == 3
+
+
+def test_the_advised_accumulation_is_the_least_that_hides_the_offload():
+    job = "--params 17B --ranks 4 --device-memory 16GiB --host-memory 64GiB --disk 0 --recompute"
+    job += " --seq-len 4096 --accumulate"
+    advised = plan(job, 1)["step"]["hiding_batches"]
+    steps = [plan(job, count)["step"] for count in (2, 3, 4, 16)]
+    assert (advised, [step["hidden"] for step in steps]) == (4, [False, False, True, True])
+    assert steps[-1]["micro_batches_together"] > 1
+
+
+def test_activations_that_wait_on_disk_count_as_its_wear():
+    job = "--params 7B --device-memory 8GiB --host-memory 8GiB --lora 8 --recompute --accumulate 8"
+    step = plan(f"{job} --seq-len 4096")["step"]
+    assert not any(step["moved_bytes"]["disk_write"].values())
+    written = step["disk_write_bytes_per_day"] / 86400 * step["seconds"]
+    assert written == pytest.approx(step["moved_activation_bytes"]["disk_write"])
+    assert written > 4 << 30
 
 
 def test_a_card_by_name_and_the_command_that_it_recommends(command):
@@ -145,7 +137,7 @@ def test_the_recommended_command_quotes_the_users_text(command):
 @pytest.mark.usefixtures("fake_gpu")
 @pytest.mark.parametrize("job", ["--no-packing", "--recompute"])
 def test_activations_are_those_of_a_real_step(tmp_path, job):
-    bench = runpy.run_path(Path(__file__).parents[3] / "bench/step/activations_against_plan.py")
+    bench = runpy.run_path(BENCH / "activations_against_plan.py")
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
     bench["save_model"]("llama", sizes | {"num_attention_heads": 2, "vocab_size": 257}, tmp_path)
     planned, peak = bench["compare"](tmp_path, 128, job)

@@ -63,8 +63,8 @@ def estimate(
     in_layer += gradient * is_tied  # The head's waits for the embedding's.
     in_embedding = gradient * (3 if is_tied else 1) + tokens * width * size
     peak = max(stays + mask * job.recompute + max(in_loss, in_layer), in_embedding)
-    # A layer's input, its gradient, and the mask.
-    waiting = 2 * tokens * size * width + mask
+    # A layer's input and its gradient, the embeddings, the positions' two tables, and the mask.
+    waiting = tokens * size * (3 * width + 2 * layer.head_size) + mask
     return Activations(int(peak), int(kept), int(logits), int(waiting))
 
 
@@ -83,7 +83,7 @@ class _Layer:
         keeps_product = "down" in targets
 
         heads = _first(text, "num_attention_heads") or 1
-        head_size = _first(text, "head_dim") or width // heads
+        self.head_size = head_size = _first(text, "head_dim") or width // heads
         queries = heads * head_size
         self.is_eager = model.config._attn_implementation == "eager" and heads > 1
         # Only flash attention without a mask shares keys and values among heads.

@@ -41,7 +41,11 @@ def layer_of(name: str) -> int:
 
 def own_parameters(model: PreTrainedModel) -> int:
     """Without adapters."""
-    return sum(one.numel() for name, one in model.named_parameters() if "lora_" not in name)
+    return sum(one.numel() for name, one in model.named_parameters() if not _is_adapter(name))
+
+
+def _is_adapter(name: str) -> bool:
+    return "lora_" in name
 
 
 def describe(
@@ -50,32 +54,41 @@ def describe(
     """Takes the order of the modules for the order of use."""
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     numbers: dict[int, range] = {}
+    elements: dict[int, int] = {}
     tensors: list[_core.TensorSpec] = []
     frozen: set[int] = set()
     uses: list[_core.WeightUse] = []
     moments: dict[int, int] = {}
     wide = replace(config, moment_dtype="fp32")
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            if not is_offloadable(parameter):
-                continue
-            parts: list[torch.Tensor] = [parameter]
-            is_weight = adapters.is_linear(module) and parameter.dim() == 2 and module is not head
-            if quantize and is_weight and not parameter.requires_grad:
-                parts = _quantised(parameter, quantize, config.dtype or parameter.dtype)
-            if id(parameter) not in numbers:
-                numbers[id(parameter)] = range(len(tensors), len(tensors) + len(parts))
-                chosen = optimizers.chosen_for(optimizer, name, parameter)
-                own = config if optimizers.is_fused(chosen) else wide
-                tensors += [Candidate.of(name, part, own).spec(own) for part in parts]
-                if chosen != "adamw":
-                    moments |= dict.fromkeys(numbers[id(parameter)], optimizers.MOMENTS[chosen])
-                frozen.update(() if parameter.requires_grad else numbers[id(parameter)])
-            share = 0.0 if isinstance(module, torch.nn.Embedding) else 1.0
-            if parameter.dim() == 3 and "experts" in name:
-                share = getattr(text, "num_experts_per_tok", len(parameter)) / len(parameter)
-            share *= parameter.numel() / sum(part.numel() for part in parts)
-            uses += [_core.WeightUse(one, share, layer_of(name)) for one in numbers[id(parameter)]]
+    used = [
+        (name, module, parameter)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for name, parameter in module.named_parameters(prefix, recurse=False)
+        if is_offloadable(parameter)
+    ]
+    # Adapters are offloaded after their base, and the order decides who gets the faster tier.
+    for name, module, parameter in sorted(used, key=lambda one: _is_adapter(one[0])):
+        if id(parameter) in numbers:
+            continue
+        parts: list[torch.Tensor] = [parameter]
+        is_weight = adapters.is_linear(module) and parameter.dim() == 2 and module is not head
+        if quantize and is_weight and not parameter.requires_grad:
+            parts = _quantised(parameter, quantize, config.dtype or parameter.dtype)
+        numbers[id(parameter)] = range(len(tensors), len(tensors) + len(parts))
+        chosen = optimizers.chosen_for(optimizer, name, parameter)
+        own = config if optimizers.is_fused(chosen) else wide
+        tensors += [Candidate.of(name, part, own).spec(own) for part in parts]
+        elements[id(parameter)] = sum(part.numel() for part in parts)
+        if chosen != "adamw":
+            moments |= dict.fromkeys(numbers[id(parameter)], optimizers.MOMENTS[chosen])
+        frozen.update(() if parameter.requires_grad else numbers[id(parameter)])
+
+    for name, module, parameter in used:
+        share = 0.0 if isinstance(module, torch.nn.Embedding) else 1.0
+        if parameter.dim() == 3 and "experts" in name:
+            share = getattr(text, "num_experts_per_tok", len(parameter)) / len(parameter)
+        share *= parameter.numel() / elements[id(parameter)]
+        uses += [_core.WeightUse(one, share, layer_of(name)) for one in numbers[id(parameter)]]
 
     heads, width = getattr(text, "num_attention_heads", None), 0
     if isinstance(heads, int):
