@@ -56,11 +56,9 @@ def real(folder: Path, settings: dict[str, Any], job: str, tokens: int = TOKENS)
     job_flags.add(parser := argparse.ArgumentParser())
     flags = parser.parse_args(job.split())
     quantised = {"quantization_config": adapters.quantization("nf4", torch.bfloat16)}
+    settings = settings | {"nvme": folder, "sim": {"max_delay_seconds": 0}}
     model = tierflow.from_pretrained(
-        AutoModelForCausalLM,
-        folder,
-        model_kwargs=quantised if flags.quantize else {},
-        **settings | {"nvme": folder, "sim": {"max_delay_seconds": 0}},
+        AutoModelForCausalLM, folder, model_kwargs=quantised if flags.quantize else {}, **settings
     )
     if flags.recompute:
         model.gradient_checkpointing_enable()

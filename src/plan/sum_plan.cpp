@@ -54,8 +54,11 @@ struct Room {
 
 class TurnPlanner {
  public:
-  TurnPlanner(std::span<const Demand> demands, const Budgets& budgets, const Plan& plain)
-      : demands_(demands),
+  /// `has_idle_disk`: there is one, although `budgets` deny it.
+  TurnPlanner(std::span<const Demand> demands, const Budgets& budgets, const Plan& plain,
+              bool has_idle_disk = false)
+      : has_idle_disk_(has_idle_disk),
+        demands_(demands),
         budgets_(budgets),
         turns_(budgets.turns),
         plain_(plain),
@@ -129,7 +132,10 @@ class TurnPlanner {
     const Saved saved(turns_, budgets);
     const std::uint64_t waiting = (together - 1) * saved.waiting_bytes;
     if (waiting > budget_bytes_ / (stashes ? 3 : 8)) return std::nullopt;
-    const bool overflows = together * saved.stashed_bytes > budgets.activation_bytes;
+    const Pool transit = activation_transit_pool(has_idle_disk_ ? budgets.activation_bytes : 0,
+                                                 activation_part_bytes(budgets));
+    const bool overflows =
+        together * saved.stashed_bytes > budgets.activation_bytes - transit.bytes();
     if (overflows && !budgets.has_disk) return std::nullopt;
     // Activations that cost more traffic than the order saves.
     const bool are_extra = budgets_.activation_bytes == 0 && (budgets.discrete || overflows);
@@ -220,6 +226,7 @@ class TurnPlanner {
            cost(turns_.gather_window_bytes);
   }
 
+  bool has_idle_disk_;
   std::span<const Demand> demands_;
   const Budgets& budgets_;
   const Turns& turns_;
@@ -238,7 +245,7 @@ Plan with_turns(std::span<const Demand> demands, const Budgets& budgets) {
     // More groups then cost only copies to the device, while activations would wear the disk.
     Budgets in_ram = budgets;
     in_ram.has_disk = false;
-    const std::optional<Plan> plan = TurnPlanner(demands, in_ram, plain).best();
+    const std::optional<Plan> plan = TurnPlanner(demands, in_ram, plain, true).best();
     if (plan && plan->turns.together >= std::min(budgets.turns.micro_batches, kAmpleTogether)) {
       return *plan;
     }

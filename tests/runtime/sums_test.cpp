@@ -213,7 +213,11 @@ TEST(Sums, ActivationsGetRoomOrSplitTheStep) {
   EXPECT_LT(plan.turns.together, 16);
   EXPECT_LE(plan.bytes[Tier::host], budgets.host_bytes);
   budgets.has_disk = true;
-  EXPECT_EQ(make_plan(demands, budgets).turns.together, plan.turns.together) << "spares the disk";
+  plan = make_plan(demands, budgets);
+  const Pool transit = activation_transit_pool(plan.activation_bytes, plan.activation_part_bytes);
+  EXPECT_GE(plan.turns.together, 4);
+  EXPECT_LE(plan.turns.together * 16 * kMiB, plan.activation_bytes - transit.bytes())
+      << "spares the disk";
   budgets.host_bytes = 960 * kMiB;
   EXPECT_EQ(make_plan(demands, budgets).turns.together, 16);
 

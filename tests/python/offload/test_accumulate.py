@@ -518,15 +518,18 @@ def test_many_micro_batches_move_what_one_does(count):
     assert_within_budgets(model)
 
 
-@pytest.mark.parametrize("has_disk", [False, True])
-def test_activations_go_to_ram_and_disk_or_split_the_step(has_disk, tmp_path):
-    settings = {**SIM, "device_memory": "1MiB", "host_memory": "8MiB"}
+@pytest.mark.parametrize(
+    ("ram", "has_disk", "spills"),
+    [("8MiB", False, False), ("8MiB", True, False), ("5MiB", True, True)],
+)
+def test_activations_go_to_ram_and_disk_or_split_the_step(ram, has_disk, spills, tmp_path):
+    settings = {**SIM, "device_memory": "1MiB", "host_memory": ram}
     settings |= {"nvme": tmp_path} if has_disk else {}
     batches = [rows(12, width=128, size=lambda _: 16)] * 2
     stats = as_in_the_plain_loop(lambda: Stack(12, 128), lambda one: one, batches, **settings)
     assert stats.moved_bytes["download"]["activation"] > 0
-    assert (stats.moved_bytes["disk_write"]["activation"] > 0) == has_disk
-    assert (stats.micro_batches_together == 12) == has_disk
+    assert (stats.moved_bytes["disk_write"]["activation"] > 0) == spills
+    assert (stats.micro_batches_together == 12) == spills
     assert stats.micro_batches_together > 1
     assert stats.peak_bytes["host"] <= stats.budget_bytes["host"]
 
