@@ -16,8 +16,9 @@ foreach(set Avx2 Avx512)
   endif()
   string(REPLACE "\n" ";" symbols "${output}")
   list(FILTER symbols INCLUDE REGEX " [A-Ziuvw] |_GLOBAL__sub_I")
-  # The second is a pointer that unwinding tables share.
-  list(FILTER symbols EXCLUDE REGEX "k${set}LoopsE$|DW\\.ref\\.__gxx_personality_v0$")
+  # The others are data: a pointer that unwinding tables share, and a flag of ASan's.
+  list(FILTER symbols EXCLUDE
+    REGEX "k${set}LoopsE$|DW\\.ref\\.__gxx_personality_v0$| C ___asan_globals_registered$")
   if(symbols)
     list(JOIN symbols "\n" lines)
     message(FATAL_ERROR "${object} leaks:\n${lines}")

@@ -1,6 +1,7 @@
 """Runs a function on several gloo ranks, each a process of its own."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
@@ -44,6 +45,7 @@ def _rank(rank, size, folder, environment, timeout_seconds, function, args):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     os.environ.update({name: str(value) for name, value in places.items()})
     torch.set_num_threads(1)
+    gc.freeze()  # Or each collection would walk the libraries, and copy their pages.
     try:
         dist.init_process_group(
             "gloo",
