@@ -17,15 +17,13 @@ from transformers import BitsAndBytesConfig
 import tierflow
 
 sys.path.append(str(Path(__file__).parents[1]))
-from harness import adapters, products, timing
+from harness import adapters, timing
 from harness.case import ADAMW, GIB, MIB, Case, Shape
 from harness.trainers import training
 
 
 def train(shape: Shape, base: str, kind: str, host_memory: str, args: argparse.Namespace) -> float:
     """Returns the seconds per parameter and step."""
-    if args.widen:
-        products.widen()
     settings: dict[str, Any] = {"base": base, "host_memory": host_memory, "nvme": args.folder}
     if kind == "nf4":
         settings["quantization_config"] = BitsAndBytesConfig(
@@ -71,7 +69,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4)
     parser.add_argument("--micro-batches", type=int, default=8)
     parser.add_argument("--recompute", action="store_true")
-    parser.add_argument("--widen", action="store_true", help="multiply bf16 in fp32")
     parser.add_argument(
         "runs", nargs="+", metavar="PARAMETERS:HOST_MEMORY", help="as in 3e9:512MiB"
     )
