@@ -46,12 +46,20 @@ def train(shape: Shape, base: str, kind: str, host_memory: str, args: argparse.N
     with training(case) as trainer:
         print(f"\n{parameters:,} parameters in {kind}: {time.perf_counter() - start:.0f} s to load")
         print(tierflow.stats(trainer.model).placement(), flush=True)
+        before = trainer.stats()["moved_bytes"]["disk_write"]
         for step, span in enumerate(islice(timing.steps(trainer), args.steps), 1):
             seconds.append(span.seconds)
+            after = trainer.stats()["moved_bytes"]["disk_write"]
+            fields = [
+                f"{field} {(after[field] - before[field]) / MIB:.1f}"
+                for field in after
+                if after[field] > before[field]
+            ]
+            before = after
             print(
                 f"step {step}: loss {span.loss:.4f}, {span.seconds:.1f} s, "
                 f"{span.read_bytes / parameters:.3f} disk bytes read a parameter, "
-                f"{span.written_bytes / MIB:.1f} MiB written, "
+                f"{span.written_bytes / MIB:.1f} MiB written ({', '.join(fields) or 'no field'}), "
                 f"{trainer.stats()['micro_batches_together']} micro-batches together",
                 flush=True,
             )
