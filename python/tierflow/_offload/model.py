@@ -1,5 +1,8 @@
 """The functions that act on a whole model."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -36,7 +39,7 @@ def offload(model: Model, *, config: Config | None = None, **settings: Any) -> M
         only_session(model)
     config = settle(config, settings, member)
 
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), _without_collections():
         # The names may have changed since the first call, as they do inside a wrapper.
         excluded = excluded_in([model], config, strict=member is None)
         blocks.check_patterns([model] if member is None else [], config)
@@ -103,6 +106,18 @@ def close(model: torch.nn.Module) -> None:
     """Frees everything, the weights included. Any later use of them raises."""
     for member in all_members(model):
         member.close()
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Each tensor gets objects that last, and Python would walk all of them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _unwrap(member: Member, model: torch.nn.Module) -> None:
