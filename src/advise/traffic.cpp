@@ -237,9 +237,10 @@ PerRoute<std::uint64_t> waiting_activations(const Scenario& scenario, const Plan
   if (plan.turns.together == 1 || plan.activation_bytes == 0) return moved;
   if (scenario.discrete()) moved[Route::upload] = moved[Route::download] = scenario.saved_bytes;
   if (scenario.disk_bytes == 0) return moved;
-  const Pool transit = activation_transit_pool(plan.activation_bytes, plan.activation_part_bytes);
+  const Pool resident =
+      activation_host_pools(plan.activation_bytes, plan.activation_part_bytes, true).resident;
   moved[Route::disk_read] = moved[Route::disk_write] =
-      spare(scenario.saved_bytes, (plan.activation_bytes - transit.bytes()) / plan.turns.together);
+      spare(scenario.saved_bytes, resident.bytes() / plan.turns.together);
   return moved;
 }
 

@@ -58,9 +58,12 @@ std::size_t activation_part_bytes(const Budgets& budgets) {
                     budgets.most_part_bytes);
 }
 
-Pool activation_transit_pool(std::uint64_t host_bytes, std::size_t part_bytes) {
-  constexpr std::size_t kMostSlots = 128;
-  return {std::min(host_bytes / part_bytes / 4, kMostSlots), part_bytes};
+ActivationPools activation_host_pools(std::uint64_t host_bytes, std::size_t part_bytes,
+                                      bool has_disk) {
+  constexpr std::size_t kMostTransitSlots = 128;
+  const std::size_t slots = host_bytes / part_bytes;
+  const std::size_t transit = has_disk ? std::min(slots / 4, kMostTransitSlots) : 0;
+  return {.resident = {slots - transit, part_bytes}, .transit = {transit, part_bytes}};
 }
 
 std::vector<std::span<std::byte>> Pool::cut(std::span<std::byte> memory) const {

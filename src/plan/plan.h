@@ -148,8 +148,14 @@ Plan make_plan_near(std::span<const Demand> demands, const Budgets& budgets,
 /// The unit in which activations move.
 std::size_t activation_part_bytes(const Budgets& budgets);
 Pool activation_device_pool(const Budgets& budgets);
-/// The part of their RAM through which activations pass to and from the disk, if there is one.
-Pool activation_transit_pool(std::uint64_t host_bytes, std::size_t part_bytes);
+
+/// How their RAM divides.
+struct ActivationPools {
+  Pool resident;
+  Pool transit;  ///< Through which they pass to and from the disk.
+};
+ActivationPools activation_host_pools(std::uint64_t host_bytes, std::size_t part_bytes,
+                                      bool has_disk);
 
 /// A smaller activation would waste most of its part.
 constexpr std::size_t least_stash_bytes(std::size_t part_bytes) { return part_bytes / 4; }

@@ -132,10 +132,9 @@ class TurnPlanner {
     const Saved saved(turns_, budgets);
     const std::uint64_t waiting = (together - 1) * saved.waiting_bytes;
     if (waiting > budget_bytes_ / (stashes ? 3 : 8)) return std::nullopt;
-    const Pool transit = activation_transit_pool(has_idle_disk_ ? budgets.activation_bytes : 0,
-                                                 activation_part_bytes(budgets));
-    const bool overflows =
-        together * saved.stashed_bytes > budgets.activation_bytes - transit.bytes();
+    const ActivationPools pools = activation_host_pools(
+        budgets.activation_bytes, activation_part_bytes(budgets), has_idle_disk_);
+    const bool overflows = together * saved.stashed_bytes > pools.resident.bytes();
     if (overflows && !budgets.has_disk) return std::nullopt;
     // Activations that cost more traffic than the order saves.
     const bool are_extra = budgets_.activation_bytes == 0 && (budgets.discrete || overflows);

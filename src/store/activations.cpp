@@ -58,8 +58,8 @@ void Activations::resize(std::uint64_t host_bytes, std::size_t part_bytes) {
   page_memory_ = {};
   queue_.resize({});
   if (host_bytes == 0) return;
-  const Pool transit = activation_transit_pool(context_.disk ? host_bytes : 0, part_bytes);
-  const Pool resident{host_bytes / part_bytes - transit.slots, part_bytes};
+  const auto [resident, transit] =
+      activation_host_pools(host_bytes, part_bytes, static_cast<bool>(context_.disk));
   queue_.resize(transit);
   page_memory_ = Block(context_, Block::Kind::pinned, resident.bytes());
   for (const auto memory : resident.cut(page_memory_.bytes())) pages_.push_back({memory});

@@ -214,10 +214,10 @@ TEST(Sums, ActivationsGetRoomOrSplitTheStep) {
   EXPECT_LE(plan.bytes[Tier::host], budgets.host_bytes);
   budgets.has_disk = true;
   plan = make_plan(demands, budgets);
-  const Pool transit = activation_transit_pool(plan.activation_bytes, plan.activation_part_bytes);
+  const Pool resident =
+      activation_host_pools(plan.activation_bytes, plan.activation_part_bytes, true).resident;
   EXPECT_GE(plan.turns.together, 4);
-  EXPECT_LE(plan.turns.together * 16 * kMiB, plan.activation_bytes - transit.bytes())
-      << "spares the disk";
+  EXPECT_LE(plan.turns.together * 16 * kMiB, resident.bytes()) << "spares the disk";
   budgets.host_bytes = 960 * kMiB;
   EXPECT_EQ(make_plan(demands, budgets).turns.together, 16);
 
