@@ -5,10 +5,11 @@ not here: they are what `__torch_dispatch__` is called with, and stand in the ta
 """
 
 import ctypes
+import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -185,18 +186,48 @@ def is_composite(op: Any) -> bool:
     )
 
 
-def run_composite(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def composite_kernel(op: Any) -> Callable[..., Any]:
     """`op.decompose` prefers decompositions written in Python, which round differently."""
-    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return functools.partial(op._op_dk, _C.DispatchKey.CompositeImplicitAutograd)
 
 
-def wrap_for_subclasses(ops: Sequence[Any], wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """`wrapper(stock, keys, *args)` runs before autograd, and only for tensor subclasses.
+def has_autocast_rule(op: Any, kind: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{kind.upper()}"))
+
+
+def _keys(*names: str) -> Any:
+    sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names)
+    return functools.reduce(operator.or_, sets)
+
+
+_LAZY_VIEW_KEYS = _keys("PythonTLSSnapshot", "Conjugate", "Negative", "ZeroTensor")
+
+
+@contextmanager
+def with_lazy_views() -> Iterator[list[str]]:
+    """Inside `__torch_dispatch__`, switches on again what applies a lazy `conj` or negation.
+
+    Gives the devices that had autocast when the outermost op began, and lets the next op count as
+    outermost. `enable_reentrant_dispatch` would also bring autograd back.
+    """
+    on, off = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with _C._RestorePythonTLSSnapshot():
+        casting = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+        with _C._ForceDispatchKeyGuard(on, off - _LAZY_VIEW_KEYS):
+            yield casting
+
+
+# The code of the frames in which Python calls an op of `torch.ops`.
+OP_CALLS = torch._ops.OpOverload.__call__.__code__, torch._ops.OpOverloadPacket.__call__.__code__
+
+
+def wrap_for_subclasses(wrappers: dict[Any, Callable[..., Any]]) -> Callable[[], None]:
+    """An op's `wrapper(stock, keys, *args)` runs before autograd, and only for tensor subclasses.
 
     Returns what undoes it. No public key comes that early, and nothing public ends a library.
     """
     library, key = torch.library.Library("aten", "IMPL"), "PythonTLSSnapshot"
-    for op in ops:
+    for op, wrapper in wrappers.items():
         stock = torch.library.get_kernel(op, key).call_boxed
         library.impl(op, untraced(_bound(wrapper, stock)), key, with_keyset=True)
     return library._destroy

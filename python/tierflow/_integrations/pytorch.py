@@ -1,5 +1,7 @@
 """What PyTorch itself has to know of offloaded models."""
 
+import functools
+import operator
 from typing import Any
 
 import torch
@@ -20,6 +22,14 @@ _BRANCH_ON_SUBCLASSES = [
     torch.ops.aten.prod.default,
     torch.ops.aten.prod.dim_int,
 ]
+# Autocast passes these by and casts the products inside them, which it cannot do for a subclass.
+_CAST_INSIDE = [
+    torch.ops.aten._trilinear.default,  # Behind `bilinear`.
+    torch.ops.aten.linalg_pinv.atol_rtol_tensor,
+    torch.ops.aten.linalg_pinv.atol_rtol_tensor_out,
+]
+if hasattr(torch.ops.aten, "linalg_polar"):  # Not in PyTorch 2.11.
+    _CAST_INSIDE += [torch.ops.aten.linalg_polar.default, torch.ops.aten.linalg_polar.out]
 
 
 def allow_foreach() -> Undo:
@@ -55,9 +65,27 @@ def wrap_compiled(stock: Any, wrapper: Any, mod: Any, *args: Any, **options: Any
 
 def copy_for_subclass_branches() -> Undo:
     """Hands a plain copy of a weight to the ops that would give a subclass another result."""
+    wrappers: dict[Any, Any] = {op: functools.partial(_cast_inside, op) for op in _CAST_INSIDE}
+    return _torch.wrap_for_subclasses(wrappers | dict.fromkeys(_BRANCH_ON_SUBCLASSES, _branch))
 
-    def kernel(stock: Any, keys: Any, values: torch.Tensor, *args: Any, **options: Any) -> Any:
-        plain = values.clone() if isinstance(values, Handle) else values
-        return stock(keys, plain, *args, **options)
 
-    return _torch.wrap_for_subclasses(_BRANCH_ON_SUBCLASSES, kernel)
+def _branch(stock: Any, keys: Any, values: torch.Tensor, *args: Any, **options: Any) -> Any:
+    return stock(keys, _plain(values), *args, **options)
+
+
+def _cast_inside(op: Any, stock: Any, keys: Any, *args: Any, **options: Any) -> Any:
+    handles = [one for one in (*args, *options.values()) if isinstance(one, Handle)]
+    if not (handles and torch.is_autocast_enabled(handles[0].device.type)):
+        return stock(keys, *args, **options)
+    copies = {name: _plain(one) for name, one in options.items()}
+    result = op(*map(_plain, args), **copies)
+    outs = [one.name for one in _torch.schema(op).arguments if one.is_out]
+    for name in outs:
+        if copies[name].shape != options[name].shape:
+            raise UsageError(f"{op} would resize an offloaded tensor")
+        options[name].copy_(copies[name])
+    return operator.itemgetter(*outs)(options) if outs else result
+
+
+def _plain(value: Any) -> Any:
+    return value.clone() if isinstance(value, Handle) else value

@@ -8,7 +8,7 @@ import torch
 
 from tierflow import _torch
 from tierflow._core import UsageError
-from tierflow._tensor import execute, shortcuts
+from tierflow._tensor import execute, inner_ops, shortcuts
 from tierflow._tensor.handle import Handle, extent, real_copy, view_of
 
 Args = Sequence[Any]
@@ -57,7 +57,8 @@ def _general_rule(op: Any) -> Rule:
         return _refuse
     # Under inference mode, `linear` and `to` arrive whole, and the latter claims to be a view.
     if _torch.is_composite(op):
-        return _torch.run_composite
+        kernel = inner_ops.as_for_plain_tensors(op, _torch.composite_kernel(op))
+        return lambda _, args, kwargs: kernel(*args, **kwargs)
     if op.is_view or (name in _UNDECLARED_VIEWS and not _torch.schema(op).is_mutable):
         return _view
     if name in _SHAPE_ONLY:

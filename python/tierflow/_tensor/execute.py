@@ -1,5 +1,6 @@
 """Runs an op on real tensors: leased weights, and copies of all else."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tierflow._core import CapacityError, Field, UsageError
 from tierflow._runtime.leases import Lease
 from tierflow._runtime.session import Session
 from tierflow._runtime.sources import Cast, FieldSource, Source
-from tierflow._tensor import tiles
+from tierflow._tensor import inner_ops, tiles
 from tierflow._tensor.handle import PROXY_CLASSES, Handle, extent, is_dense, view_of
 
 # The position and name of each argument that an op writes.
@@ -81,7 +82,8 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         def to_real(tensor: torch.Tensor) -> torch.Tensor:
             return real.get(id(tensor), tensor)
 
-        result = op(*_map(to_real, args), **{k: _map(to_real, v) for k, v in kwargs.items()})
+        kernel = _kernel_of(op)
+        result = kernel(*_map(to_real, args), **{k: _map(to_real, v) for k, v in kwargs.items()})
         back = {id(real[id(handle)]): handle for handle in targets}
         result = _map(
             lambda out: back[id(out)] if id(out) in back else _own(out, addresses), result
@@ -97,6 +99,13 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         assert isinstance(source, FieldSource)
         source.write(parts[source][1], parts[source][0])
     return result
+
+
+@functools.cache
+def _kernel_of(op: Any) -> Callable[..., Any]:
+    # An op of PyTorch's may be part of one for which autocast has stepped aside, and nothing tells.
+    # `_integrations/pytorch.py` lists the few that call others which it would cast.
+    return op if op.namespace == "aten" else inner_ops.as_for_plain_tensors(op, op)
 
 
 def _has_same_layout(real: torch.Tensor, handle: Handle) -> bool:

@@ -52,6 +52,16 @@ def test_gives_the_librarys_own_bits(kind, recompute, base, device, torch_device
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8", "torchao int8"])
+def test_gives_them_under_autocast_too(kind, base, settings, torch_device):
+    found = []
+    for model in load(base, kind, settings), load(base, kind, device=torch_device):
+        model = with_adapters(model, recompute=True)
+        model.forward = torch.autocast(torch_device.type, torch.bfloat16)(model.forward)
+        found.append(losses_and_gradients(model, 1))
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8", "torchao int8"])
 def test_a_model_that_its_library_loaded_is_offloaded_copied_and_given_back(kind, base, tmp_path):
     model = with_adapters(load(base, kind))
     count = model.get_nb_trainable_parameters()

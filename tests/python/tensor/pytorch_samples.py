@@ -39,6 +39,7 @@ CASES_OF_A_RUNTIME = 400
 # Small weights get RAM first, so the smallest fill it. The large ones size the window.
 HOST_BYTES, BALLAST = 1 << 20, [(1,)] * 160 + [(1 << 17,)] * 2
 LAYOUTS = ("whole", "at an offset", "strided")
+AUTOCAST_SHARE = 0.25
 
 
 @dataclass
@@ -94,9 +95,16 @@ class Operands(nn.Module):
         return function(self.holders)
 
 
+def autocast(enabled):
+    return torch.autocast("cpu", torch.bfloat16, enabled)
+
+
 def op_case(name, op, sample, rng, then=None, **out):
     operands = sample.input, sample.args, sample.kwargs | out
     layout, is_called = rng.choice(LAYOUTS), rng.random() < 1 / 3
+    casts = rng.random() < AUTOCAST_SHARE
+    # In that mode, ops that are made of others arrive whole.
+    infers = then is None and rng.random() < 1 / 2
 
     def apply(holders):
         remaining = iter(holders)
@@ -108,12 +116,14 @@ def op_case(name, op, sample, rng, then=None, **out):
         return op(first, *args, **kwargs)
 
     def run(model, _):
-        with torch.set_grad_enabled(then is backward):
-            result = model(apply) if is_called else apply(model.holders)
+        with torch.inference_mode(infers), torch.set_grad_enabled(then is backward):
+            with autocast(casts):
+                result = model(apply) if is_called else apply(model.holders)
             return then(result) if then else result
 
     holders = [holder_of(one, layout) for one in tree_leaves(operands) if is_weight(one)]
-    return Case(f"{name}, {layout}{', in a block' * is_called}", Operands(holders), run)
+    notes = ", in a block" * is_called + ", autocast" * casts + ", inference mode" * infers
+    return Case(f"{name}, {layout}{notes}", Operands(holders), run)
 
 
 def overwrite(result):
@@ -150,7 +160,7 @@ def outputs_for(info, sample):
         return None
 
 
-def module_cases(info, _, choose):
+def module_cases(info, rng, choose):
     for training in (True, False) if info.train_and_eval_differ else (True,):
         inputs = info.module_inputs_func(info, "cpu", torch.float32, False, training)
         for number, one in choose(inputs):
@@ -160,13 +170,16 @@ def module_cases(info, _, choose):
             if info.is_lazy:
                 model(*call.args, **call.kwargs)
 
-            def run(with_gradients, as_block, model, _, call=call):
+            def run(with_gradients, as_block, casts, model, _, call=call):
                 args, kwargs = copy.deepcopy((call.args, call.kwargs))
                 with torch.set_grad_enabled(with_gradients):
-                    return backward((model if as_block else model.forward)(*args, **kwargs))
+                    with autocast(casts):
+                        result = (model if as_block else model.forward)(*args, **kwargs)
+                    return backward(result)
 
-            for options in itertools.product((True, False), repeat=2):
-                name = f"sample {number}, training={training}, (backward, as a block)={options}"
+            for ways in itertools.product((True, False), repeat=2):
+                options = *ways, rng.random() < AUTOCAST_SHARE
+                name = f"sample {number}, {training=}, (backward, as a block, autocast)={options}"
                 own = copy.deepcopy(model.train(training))
                 yield Case(name, own, functools.partial(run, *options))
 
