@@ -7,6 +7,7 @@
 #include <set>
 
 #include "bindings.h"
+#include "memory/mapping.h"
 
 namespace tierflow::python {
 namespace {
@@ -320,6 +321,7 @@ void bind_runtime(nb::module_& module) {
                gpu < 0 ? nb::device::cpu::value : nb::device::cuda::value, std::max(gpu, 0))
         .cast(nb::rv_policy::reference);
   });
+  module.def("prefer_huge_pages", [](Buffer buffer) { prefer_huge_pages(span_of(buffer)); });
 
   nb::class_<Closable> type(module, "Runtime");
   bind_life(type);

@@ -286,6 +286,23 @@ def within_modes(stacks: tuple[list[Any], list[Any]]) -> ExitStack:
     return leave
 
 
+class KernelWatcher(_python_dispatch.TorchDispatchMode):
+    """A mode that sees the ops which a kernel calls. Any other sees only the kernel's own op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # It would import the compiler. Use `untraced`.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # A kernel that is compiled stays so.
+
+    def watch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs the op's CPU kernel, on plain tensors."""
+        with within_modes(([], [self])):
+            return op.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), *args, **kwargs)
+
+
 # Modules, optimizers and process groups
 
 

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cerrno>
+#include <memory>
 #include <system_error>
 
 #include "base/rounding.h"
@@ -39,6 +40,14 @@ Mapping::~Mapping() { munmap(bytes_.data(), bytes_.size()); }
 void Mapping::resize(std::size_t size_bytes) {
   const std::size_t padded = round_up(size_bytes, kPageBytes);
   bytes_ = checked(mremap(bytes_.data(), bytes_.size(), padded, MREMAP_MAYMOVE), padded);
+}
+
+void prefer_huge_pages(std::span<std::byte> bytes) {
+  constexpr std::size_t kHugePageBytes = 2 * kMiB;
+  void* first = bytes.data();
+  std::size_t size_bytes = bytes.size();
+  if (std::align(kHugePageBytes, kHugePageBytes, first, size_bytes) == nullptr) return;
+  madvise(first, round_down(size_bytes, kHugePageBytes), MADV_HUGEPAGE);
 }
 
 }  // namespace tierflow

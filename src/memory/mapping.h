@@ -24,4 +24,8 @@ class Mapping {
   std::span<std::byte> bytes_;
 };
 
+/// For memory of the caller's that is about to be written whole. Only the huge pages that lie
+/// wholly inside it are asked for. It is a hint, and changes no value.
+void prefer_huge_pages(std::span<std::byte> bytes);
+
 }  // namespace tierflow

@@ -11,7 +11,7 @@ from tierflow._core import CapacityError, Field, UsageError
 from tierflow._runtime.leases import Lease
 from tierflow._runtime.session import Session
 from tierflow._runtime.sources import Cast, FieldSource, Source
-from tierflow._tensor import inner_ops, tiles
+from tierflow._tensor import inner_ops, tiles, unpacking
 from tierflow._tensor.handle import PROXY_CLASSES, Handle, extent, is_dense, view_of
 
 # The position and name of each argument that an op writes.
@@ -103,9 +103,10 @@ def run(written: Places, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 
 @functools.cache
 def _kernel_of(op: Any) -> Callable[..., Any]:
+    kernel = unpacking.kernel_of(op)
     # An op of PyTorch's may be part of one for which autocast has stepped aside, and nothing tells.
     # `_integrations/pytorch.py` lists the few that call others which it would cast.
-    return op if op.namespace == "aten" else inner_ops.as_for_plain_tensors(op, op)
+    return kernel if op.namespace == "aten" else inner_ops.as_for_plain_tensors(op, kernel)
 
 
 def _has_same_layout(real: torch.Tensor, handle: Handle) -> bool:
