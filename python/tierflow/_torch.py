@@ -43,6 +43,8 @@ def untraced_itself(function: Function) -> Function:
 compiler_callback: Callable[[], object] = _frames.get_eval_frame_callback
 # Gives the one before. `torch.utils.checkpoint` switches the compiler off for all inside it.
 set_compiler_callback: Callable[[object], object] = _frames.set_eval_frame
+# Not None while the compiler is at work. In 2.11, `is_compiling` is true only in traced code.
+compilation: Callable[[], object] = torch._guards.CompileContext.try_get
 
 # Tensor subclasses
 

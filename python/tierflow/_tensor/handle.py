@@ -148,6 +148,9 @@ class Handle(torch.Tensor):
         return self._in_memory().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        # The compiler describes a weight together with its gradient, and needs only sizes for that.
+        if self._source.field is Field.gradient and _torch.compilation() is not None:
+            return _torch.own_storage(self)  # type: ignore[no-any-return]
         return self._in_memory(whole=True).untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:

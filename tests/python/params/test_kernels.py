@@ -172,6 +172,28 @@ def test_one_graph_serves_all_blocks(way, before_offload, compiler, tmp_path):
     assert_same_bits(ours, run(lambda _: None))
 
 
+@pytest.mark.parametrize("takes_turns", [False, True])
+def test_a_block_is_compiled_again_while_it_has_gradients(takes_turns, compiler):
+    def run(model, takes_turns=False):
+        torch._dynamo.reset()
+        compile_in_place(model, backend="aot_eager", fullgraph=True)
+
+        def loss(rows):
+            return model(torch.ones(rows, WIDTH, requires_grad=True)).square().mean()
+
+        loss(2).backward()
+        if takes_turns:
+            list(tierflow.accumulate(model, [3, 1], loss))
+        else:
+            loss(3).backward()
+            loss(1).backward()
+        with torch.inference_mode():
+            return loss(2), gradients(model)
+
+    ours = run(tierflow.offload(stack(), device="sim", device_memory="256KiB"), takes_turns)
+    assert_same_bits(ours, run(stack()))
+
+
 def test_inductor_compiles_a_block(compiler, tmp_path):
     def run(offload):
         model = offload(stack(lambda layer, x: x + x @ layer.weight))
