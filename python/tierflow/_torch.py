@@ -241,6 +241,8 @@ def _bound(function: Callable[..., Any], first: Any) -> Callable[..., Any]:
 
 # Behind `sparse.mm`. It leaves out what backward reads, unless an operand requires a gradient.
 ASKS_FOR_GRADIENTS = torch.ops.aten._sparse_mm_reduce_impl.default
+# Behind `bilinear`.
+TRILINEAR = torch.ops.aten._trilinear.default
 # One call for many tensors. PyTorch documents both, under these names.
 add_to_each = torch._foreach_add_
 multiply_each = torch._foreach_mul_

@@ -24,7 +24,7 @@ _BRANCH_ON_SUBCLASSES = [
 ]
 # Autocast passes these by and casts the products inside them, which it cannot do for a subclass.
 _CAST_INSIDE = [
-    torch.ops.aten._trilinear.default,  # Behind `bilinear`.
+    _torch.TRILINEAR,
     torch.ops.aten.linalg_pinv.atol_rtol_tensor,
     torch.ops.aten.linalg_pinv.atol_rtol_tensor_out,
 ]
