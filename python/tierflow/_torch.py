@@ -197,6 +197,16 @@ def has_autocast_rule(op: Any, kind: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), f"Autocast{kind.upper()}"))
 
 
+def has_cpp_autograd(op: Any) -> bool:
+    """Whether it has an autograd kernel that `torch.library` did not register."""
+    name = op.name()
+    return any(
+        _C._dispatch_has_kernel_for_dispatch_key(name, key)
+        and f"{name.replace('::', '/')}/{key}" not in torch.library._impls
+        for key in ("Autograd", "AutogradCPU", "AutogradCUDA")
+    )
+
+
 def _keys(*names: str) -> Any:
     sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names)
     return functools.reduce(operator.or_, sets)

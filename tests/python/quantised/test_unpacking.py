@@ -38,10 +38,11 @@ def forward_and_backward(layer, casts):
     ("kind", "casts", "bytes_each"),
     [("nf4", False, [4, 2, 4]), ("nf4", True, [4, 2, 2]), ("int8", False, [4, 4])],
 )
-def test_each_unpacked_copy_asks_for_huge_pages(kind, casts, bytes_each, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_each_unpacked_copy_asks_for_huge_pages(kind, casts, bytes_each, device, monkeypatch):
     sizes, stock = [], _core.prefer_huge_pages
     monkeypatch.setattr(_core, "prefer_huge_pages", lambda one: (sizes.append(one[1]), stock(one)))
-    layer = tierflow.offload(layer_of(kind), device="cpu", host_memory="64MiB")
+    layer = tierflow.offload(layer_of(kind), device=device, host_memory="64MiB")
     found = forward_and_backward(layer, casts)
     assert_same_bits(found, forward_and_backward(layer_of(kind), casts))
     assert [size // ELEMENTS for size in sizes if size >= ELEMENTS] == bytes_each

@@ -31,7 +31,13 @@ def product_in_fp32(x, weight):
 torch.library.define("inner_ops::in_fp32", "(Tensor x, Tensor weight) -> Tensor")
 torch.library.impl("inner_ops::in_fp32", "CompositeImplicitAutograd", product_in_fp32)
 
+# No code of the user's runs between these two, as for ops that are written in C++.
+torch.library.define("inner_ops::ruled", "(Tensor x, Tensor weight) -> Tensor")
+torch.library.impl("inner_ops::ruled", "CompositeImplicitAutograd", product)
+torch.library.register_autocast("inner_ops::ruled", "cpu", torch.float32)
+
 CASES = {
+    "a custom product inside an op with an autocast rule": torch.ops.inner_ops.ruled,
     "a custom product": product,
     "a custom product inside an op that switches autocast off": torch.ops.inner_ops.in_fp32,
     "a custom op with an autocast rule": with_own_rule,
